@@ -1,0 +1,166 @@
+"""How a graph was split, as plain data: no FX nodes, tensors or sympy expressions."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+JSON_VERSION = 1
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    """One operation of the original graph."""
+
+    name: str
+    op: str  # as "aten::mm.default"
+    inputs: tuple[str, ...]  # the names of the values that it reads
+    source: str | None = None  # the user's line, as "model.py:12: y = x @ w"
+    module: str | None = None  # the path of the innermost nn.Module, as "layers.0.qkv"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why an operation cannot be captured."""
+
+    kind: str  # what to group by, as "named" or "host_read"; docs/partitioning.md lists them
+    detail: str  # a sentence that names the op
+    source: str | None = None
+    hint: str | None = None  # how to remove the cut
+
+    def __str__(self) -> str:
+        return f"{self.detail} ({self.source})" if self.source else self.detail
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """A value that enters or leaves a partition, or the graph."""
+
+    name: str
+    dtype: str | None  # "bfloat16" for a tensor, "SymInt" for a size, None where unknown
+    shape: tuple[int | str, ...] | None  # None unless it is a tensor; symbolic sizes are text
+    nbytes: int  # of its elements, with symbolic sizes at their example values
+    producer: str | None = None  # a partition's name, or None for an input of the graph
+    is_weight: bool = False  # a parameter, buffer or constant, or a view of one
+    mutated: bool = False  # the partition that lists it as an input writes to it; for an output, a later one does
+
+    def __str__(self) -> str:
+        shape = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"{self.name}: {self.dtype or '?'}{shape}"
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A run of operations that is either captured as a whole or run eagerly.
+
+    One that is not capturable is a cut and has `reasons`. The only exception is a partition of nothing but views and
+    sizes, which has none: it launches nothing, so there is nothing to capture.
+    """
+
+    name: str
+    nodes: tuple[NodeInfo, ...]
+    capturable: bool
+    reasons: tuple[Reason, ...] = ()
+    inputs: tuple[ValueInfo, ...] = ()
+    outputs: tuple[ValueInfo, ...] = ()
+    bytes_in: int = 0  # each storage counts once, and weights do not count
+    bytes_out: int = 0
+    fingerprint: str = ""  # equal for partitions that are interchangeable, input by input
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The partitions of one graph, in run order, cuts included."""
+
+    partitions: tuple[Partition, ...]
+    unused: tuple[str, ...] = ()  # named ops that the graph never calls
+    unchecked: tuple[str, ...] = ()  # checks that could not be made without metadata
+    notes: tuple[str, ...] = ()
+    inputs: tuple[ValueInfo, ...] = ()
+    outputs: tuple[ValueInfo, ...] = ()
+    device: str = "cpu"
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `to_json` writes, as dicts and lists."""
+        data: dict[str, Any] = json.loads(self.to_json())
+        return data
+
+    def to_json(self) -> str:
+        """Versioned JSON. Equal plans give equal text, with one field a line so that it can be diffed."""
+        return json.dumps({"version": JSON_VERSION, **asdict(self)}, indent=1)
+
+    @classmethod
+    def from_json(cls, text: str) -> Plan:
+        """The plan that `to_json` wrote."""
+        data = json.loads(text)
+        version = data.get("version") if isinstance(data, dict) else None
+        if version != JSON_VERSION:
+            raise ValueError(
+                f"Expected a plan in JSON version {JSON_VERSION}, but found version {version!r}. "
+                "Write it again with this release's plan.to_json()."
+            )
+        return cls(
+            partitions=tuple(map(_read_partition, data["partitions"])),
+            unused=tuple(data["unused"]),
+            unchecked=tuple(data["unchecked"]),
+            notes=tuple(data["notes"]),
+            inputs=_read_values(data["inputs"]),
+            outputs=_read_values(data["outputs"]),
+            device=data["device"],
+        )
+
+    def __str__(self) -> str:
+        capturable = [p for p in self.partitions if p.capturable]
+        distinct = len({p.fingerprint for p in capturable})
+        cuts = sum(bool(p.reasons) for p in self.partitions)
+        lines = [
+            f"{_count(len(capturable), 'capturable partition')} ({distinct} distinct) "
+            f"and {_count(cuts, 'cut')} on {self.device}"
+        ]
+        rows = [("partition", "nodes", "in", "out", "fingerprint, or why it is not captured")]
+        for p in self.partitions:
+            first, *others = [p.fingerprint[:8]] if p.capturable else p.reasons or ["only views and sizes"]
+            rows.append((p.name, str(len(p.nodes)), format_bytes(p.bytes_in), format_bytes(p.bytes_out), str(first)))
+            rows += [("", "", "", "", str(reason)) for reason in others]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for name, *numbers, why in rows:
+            cells = [text.rjust(width) for text, width in zip(numbers, widths[1:], strict=False)]
+            lines.append("  ".join([name.ljust(widths[0]), *cells, why]))
+        for label, entries in (("unused", self.unused), ("unchecked", self.unchecked), ("note", self.notes)):
+            lines += [f"{label}: {entry}" for entry in entries]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        from fxpasses.viz import notebook  # only here, so that partitioning never needs Graphviz
+
+        return notebook(self)
+
+
+def format_bytes(count: int) -> str:
+    """As "512 B" or "1.5 MiB"."""
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _read_values(items: list[dict[str, Any]]) -> tuple[ValueInfo, ...]:
+    return tuple(ValueInfo(**{**v, "shape": None if v["shape"] is None else tuple(v["shape"])}) for v in items)
+
+
+def _read_partition(data: dict[str, Any]) -> Partition:
+    nested: dict[str, Any] = {
+        "nodes": tuple(NodeInfo(**{**node, "inputs": tuple(node["inputs"])}) for node in data["nodes"]),
+        "reasons": tuple(Reason(**reason) for reason in data["reasons"]),
+        "inputs": _read_values(data["inputs"]),
+        "outputs": _read_values(data["outputs"]),
+    }
+    return Partition(**{**data, **nested})
