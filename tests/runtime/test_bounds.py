@@ -1,0 +1,177 @@
+"""Recordings are made lazily, stay within their limits, share their memory and give it back."""
+
+import gc
+import random
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tests.comparing import same
+from tests.runtime.custom_ops import HOST, MIX, mix, mixed
+
+
+def call_at(compiled, sizes, device):
+    for size in sizes:
+        x = torch.randn(size, device=device)
+        same(compiled(x), mixed(x), f"size {size}")
+
+
+def allocated_bytes():
+    gc.collect()
+    torch.cuda.synchronize()
+    return torch.cuda.memory_allocated()
+
+
+def reserved_bytes():
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+def test_each_size_is_recorded_on_its_second_call(kernel_target):
+    compiled = kernel_target.compile(mixed, split_ops=MIX, dynamic=True)
+    captures = []
+    for size in (5, 7, 5, 5, 9, 7, 5, 7):
+        call_at(compiled, [size], kernel_target.device)
+        captures.append(kernel_target.count("captures"))
+    assert captures == [0, 0, 2, 2, 2, 4, 4, 4]
+
+
+def test_a_new_size_compiles_nothing(kernel_target):
+    compiled = kernel_target.compile(mixed, split_ops=MIX, options={"cache": False}, dynamic=True)
+    call_at(compiled, [5, 5], kernel_target.device)
+    before = kernel_target.count("partitions_lowered"), kernel_target.count("kernels_compiled")
+    call_at(compiled, [16, 16, 33, 33, 2048, 2048], kernel_target.device)
+    assert (kernel_target.count("partitions_lowered"), kernel_target.count("kernels_compiled")) == before
+
+
+def test_sizes_past_the_count_limit_run_uncaptured_and_nothing_thrashes(kernel_target):
+    compiled = kernel_target.compile(mixed, split_ops=MIX, options={"max_recordings": 4}, dynamic=True)
+    sizes = list(range(2, 14))
+    call_at(compiled, sizes * 2, kernel_target.device)
+    captures, uncaptured_runs = kernel_target.count("captures"), kernel_target.count("uncaptured_runs")
+    assert 0 < captures <= 2 * 4
+
+    for seed in range(3):
+        call_at(compiled, random.Random(seed).sample(sizes, len(sizes)), kernel_target.device)
+    assert kernel_target.count("captures") == captures
+    assert kernel_target.count("uncaptured_runs") > uncaptured_runs
+    kernel_target.assert_replayed()
+
+
+def test_sizes_past_the_memory_limit_run_uncaptured(kernel_target):
+    limit = 4 << 20 if kernel_target.device == "cuda" else 256 << 10  # the interpreter is slow on large tensors
+    compiled = kernel_target.compile(mixed, split_ops=MIX, options={"max_recording_bytes": limit}, dynamic=True)
+    call_at(compiled, [8, 8], kernel_target.device)
+    assert kernel_target.count("captures") == 2
+    call_at(compiled, [limit // 4 + 8] * 3, kernel_target.device)
+    assert kernel_target.count("captures") == 2
+
+    replays = kernel_target.count("replays")
+    call_at(compiled, [8], kernel_target.device)
+    assert kernel_target.count("replays") == replays + 2
+
+
+@torch.library.custom_op("cases::observe", mutates_args=("out",))
+def observe(x: Tensor, out: Tensor) -> None:
+    """Notes where its arguments live, without keeping them alive."""
+    HOST["addresses"].append((x.data_ptr(), out.data_ptr()))
+    HOST["storage"] = StorageWeakRef(x.untyped_storage())
+    out.copy_(x)
+
+
+def observed_chain(x):
+    for _ in range(12):
+        out = torch.empty_like(x)
+        observe(x.sin(), out)
+        x = out
+    return x + 1
+
+
+def test_partitions_share_buffers_at_addresses_that_stay(kernel_target):
+    compiled = kernel_target.compile(observed_chain, split_ops=["cases::observe"], fullgraph=True)
+    calls = []
+    for _ in range(5):
+        x = torch.randn(256, device=kernel_target.device)
+        HOST["addresses"] = []
+        result = compiled(x)
+        calls.append(list(HOST["addresses"]))
+        same(result, observed_chain(x))
+    assert calls[2] == calls[3] == calls[4]
+    assert len({address for pair in calls[4] for address in pair}) <= 6, "24 tensors, of which 3 live at once"
+    kernel_target.assert_replayed()
+
+
+def test_dropping_the_function_frees_its_buffers(kernel_target):
+    compiled = kernel_target.compile(observed_chain, split_ops=["cases::observe"], fullgraph=True)
+    HOST["addresses"] = []
+    for _ in range(3):
+        compiled(torch.randn(256, device=kernel_target.device))
+    kernel_target.assert_replayed()
+    del compiled
+    torch.compiler.reset()
+    gc.collect()
+    assert HOST["storage"].expired()
+
+
+def test_dropping_the_function_frees_gpu_memory(cuda_target):
+    x = torch.randn(1 << 24, device="cuda")
+    allocated, reserved = allocated_bytes(), reserved_bytes()
+    compiled = cuda_target.compile(mixed, split_ops=MIX)
+    for _ in range(3):
+        compiled(x)
+    cuda_target.assert_replayed()
+    del compiled
+    torch.compiler.reset()
+    assert allocated_bytes() - allocated < x.nbytes
+    assert reserved_bytes() - reserved < x.nbytes
+
+
+def test_sizes_share_gpu_memory(cuda_target):
+    def reserved_by(sizes):
+        torch.compiler.reset()
+        before = reserved_bytes()
+        compiled = cuda_target.compile(mixed, split_ops=MIX, dynamic=True)
+        call_at(compiled, [size for size in sizes for _ in range(2)], "cuda")
+        return reserved_bytes() - before
+
+    sizes = [step << 18 for step in range(1, 21)]
+    assert reserved_by(random.Random(0).sample(sizes, len(sizes))) <= 2 * reserved_by(sizes[-1:])
+    assert cuda_target.count("captures") >= 2 * len(sizes)
+
+
+def test_a_replayed_call_is_one_graph_launch_a_partition(cuda_target):
+    """An op that writes into our buffer needs no copy at its boundaries."""
+    compiled = cuda_target.compile(observed_chain, split_ops=["cases::observe"], fullgraph=True)
+    x = torch.randn(256, device="cuda")
+    HOST["addresses"] = []
+    for _ in range(3):
+        compiled(x)
+    with torch.profiler.profile() as profile:
+        compiled(x)
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events()]
+    assert sum("GraphLaunch" in name for name in names) == 13
+    assert names.count("aten::copy_") <= 12 + 2, "the op's own, and the program's input and output"
+
+
+def test_independent_branches_and_dependent_kernels_keep_their_order(kernel_target):
+    """Branches may run side by side and a kernel may start early, but none may read a buffer too soon."""
+
+    def fn(x, weights):
+        branches = []
+        for weight in weights:
+            y = x
+            for _ in range(2):
+                y = (y @ weight).tanh()
+                y = y - y.mean(0)
+            branches.append(y)
+        return mix(torch.cat(branches, 1)).sum(0), branches[0]
+
+    width = 512 if kernel_target.device == "cuda" else 8
+    weights = [torch.randn(width, width, device=kernel_target.device) / width**0.5 for _ in range(4)]
+    compiled = kernel_target.compile(fn, split_ops=MIX, fullgraph=True)
+    inputs = torch.randn(5, 8, width, device=kernel_target.device)
+    same([compiled(x, weights) for x in inputs], [fn(x, weights) for x in inputs], atol=1e-4)
+    kernel_target.assert_replayed()
