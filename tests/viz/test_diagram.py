@@ -1,0 +1,230 @@
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from fxpasses.partition.plan import NodeInfo, Partition, Plan
+from fxpasses.report import Report
+from fxpasses.viz import DiagramError, layout, notebook, render, to_dot
+from fxpasses.viz.graphs import read_graphs
+from fxpasses.viz.scene import DETAILS, boxes
+from tests.viz.samples import HOSTILE, compiled, cut, decoder, hostile, needs_graphviz, svg_texts, tangle, towers
+
+
+def scene_of(x, detail=None):
+    return layout.choose_scene(read_graphs(x), detail)
+
+
+def words(label):
+    return "\n".join(" ".join(span.text for span in line if span.text) for line in label)
+
+
+def arrows_of(scene):
+    """Each arrow's words, by the partitions or boxes that it joins."""
+    return {(a.tail.border or a.tail.box, a.head.border or a.head.box): words(a.label) for a in scene.arrows}
+
+
+@pytest.fixture
+def no_dot(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.fixture
+def no_graphviz(no_dot, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    monkeypatch.setitem(sys.modules, "graphviz", None)
+
+
+@pytest.fixture(params=["dot", "pygraphviz"])
+def each_graphviz(request):
+    if request.param == "pygraphviz":
+        pytest.importorskip("pygraphviz")
+        request.getfixturevalue("no_dot")
+    elif not layout.shutil.which("dot"):
+        pytest.skip("needs `dot` on PATH")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "mark"),
+    [(".svg", b"<svg"), (".PNG", b"\x89PNG"), (".pdf", b"%PDF"), (".dot", b"digraph"), (".html", b"<!doctype html>")],
+)
+def test_the_suffix_picks_the_format(each_graphviz, tmp_path, suffix, mark):
+    path = tmp_path / "new folder" / f"plan{suffix}"
+    assert render(towers(2), str(path)) == path
+    assert mark in path.read_bytes()[:400]
+
+
+def test_split_modules_plans_records_and_reports_are_all_drawn():
+    plan = decoder(2)
+    assert scene_of(SimpleNamespace(plan=plan)) == scene_of(plan)
+    assert scene_of(Report((compiled(plan),))) == scene_of(compiled(plan))
+
+
+def test_partitions_are_clusters_and_cuts_are_octagons_with_reason_and_line():
+    graphviz = pytest.importorskip("graphviz")
+    diagram = to_dot(decoder(2))
+    assert isinstance(diagram, graphviz.Digraph)
+    assert diagram.source.count("subgraph cluster_g0p") == 3
+    cuts = [line for line in diagram.source.splitlines() if "shape=octagon" in line]
+    assert len(cuts) == 2
+    assert all("is in split_ops" in line and "model.py:7: attention(q, cache, out)" in line for line in cuts)
+    assert "Legend" in diagram.source
+
+
+def test_crossings_show_type_size_mutation_and_copies():
+    arrows = arrows_of(scene_of(compiled(decoder(1)), "partitions"))
+    assert arrows["g0in", "g0p0"] == "bf16[1, 2048] 4.0 KiB copied"
+    assert arrows["g0p0", "g0p1"] == "bf16[1, 2048] 4.0 KiB mutated\nbf16[1, 2048] 4.0 KiB"
+    assert arrows["g0p0", "g0p2"] == "bf16[1, 2048] 4.0 KiB"  # the residual goes round the cut
+    assert arrows["g0p1", "g0p2"] == "bf16[1, 2048] 4.0 KiB"  # what the cut wrote comes from the cut
+
+
+def test_weights_are_summarised_and_not_drawn():
+    scene = scene_of(decoder(1), "ops")
+    first, attention = scene.graphs[0].children[1:3]
+    assert "1 weight, 8.0 MiB" in words(first.label)
+    assert "mutates 1 buffer" in words(attention.label)
+    assert not any("2048, 2048" in label for label in arrows_of(scene).values())
+
+
+@pytest.mark.parametrize("detail", DETAILS)
+def test_eighty_layers_take_no_more_boxes_than_three(detail):
+    deep, shallow = scene_of(compiled(decoder(80)), detail), scene_of(compiled(decoder(3)), detail)
+    assert len(list(boxes(deep.graphs))) == len(list(boxes(shallow.graphs))) < 100
+    assert [words(a.label) for a in deep.arrows] == [words(a.label) for a in shallow.arrows]
+    assert words(deep.graphs[0].children[2].label) == "×79 each feeds the next"
+
+
+def test_parallel_cuts_fold_into_one_whose_arrows_count_every_tensor():
+    scene = scene_of(towers(16))
+    (exchange,) = [box for box in boxes(scene.graphs) if box.kind == "cut"]
+    assert words(exchange.label).startswith("mylib::exchange ×16")
+    assert list(arrows_of(scene).values()).count("bf16[1, 2048] ×16 64.0 KiB") == 2
+
+
+def test_cuts_from_different_lines_stay_apart():
+    plan = Plan((cut(0, "mylib::log", source="a.py:1: log()"), cut(1, "mylib::log", source="a.py:2: log()")))
+    scene = scene_of(plan)
+    assert [box.kind for box in boxes(scene.graphs)] == ["end", "cut", "cut", "end"]
+    assert {arrow.kind for arrow in scene_of(plan, "partitions").arrows} == {"order"}
+
+
+def test_layers_fold_inside_one_partition():
+    ops = ["aten::mm.default", "aten::relu.default"] * 50
+    nodes = tuple(NodeInfo(f"n{n}", op, (f"n{n - 1}",), module=f"layers.{n // 2}") for n, op in enumerate(ops))
+    (repeat,) = scene_of(Plan((Partition("whole", nodes, True),))).graphs[0].children[1].children
+    assert words(repeat.label) == "×50 each feeds the next"
+    assert [words(box.label) for box in repeat.children] == ["mm", "relu"]
+
+
+def test_kernels_show_their_template_and_fused_ops_and_only_direct_waits():
+    scene = scene_of(compiled(decoder(0)))
+    assert [words(b.label) for b in boxes(scene.graphs)][1:-1] == [
+        "rms_norm\nmul ×2",
+        "aten::mm",
+        "down decompose_k\nmm",
+    ]
+    waits = [(a.tail.box, a.head.box) for a in scene.arrows if a.kind == "flow"]
+    assert waits == [("g0p0s0", "g0p0s1"), ("g0p0s1", "g0p0s2")]
+
+
+def test_the_default_detail_suits_the_size():
+    assert scene_of(compiled(decoder(80))).detail == "kernels"
+    assert scene_of(tangle(10)).detail == "ops"
+    assert scene_of(tangle(200)).detail == "partitions"
+
+
+@needs_graphviz
+def test_forward_and_backward_are_both_drawn(tmp_path):
+    report = Report((compiled(decoder(1), "forward"), compiled(towers(2), "backward"), compiled(decoder(0))))
+    texts = svg_texts(render(report, tmp_path / "step.svg"))
+    assert {"1. Forward graph", "2. Backward graph", "3. Inference graph"} <= set(texts)
+
+
+@needs_graphviz
+@pytest.mark.parametrize("plan", [Plan(()), Plan((Partition("empty", (), True), Partition("views", (), False)))])
+def test_a_plan_with_no_ops_is_drawn(tmp_path, plan):
+    assert {"inputs", "outputs"} <= set(svg_texts(render(plan, tmp_path / "plan.svg")))
+
+
+@pytest.mark.parametrize("detail", DETAILS)
+def test_hostile_names_stay_text(each_graphviz, tmp_path, detail):
+    texts = svg_texts(render(hostile(), tmp_path / "plan.svg", detail=detail))
+    assert texts.count(HOSTILE) >= 4  # the partition's name, and the cut's op, reason and line
+
+
+@needs_graphviz
+@pytest.mark.parametrize(
+    ("text", "shown"), [("a\0b\x1b\n", r"a\x00b\x1b\n"), ("\udc80", r"\udc80"), ("ends\\", "ends\\"), ("]", "]")]
+)
+def test_text_that_xml_or_dot_would_reject_is_still_shown(tmp_path, text, shown):
+    assert shown in svg_texts(render(hostile(text), tmp_path / "plan.svg"))
+
+
+def test_a_slow_layout_is_refused_before_graphviz_starts_and_keeps_the_old_file(no_graphviz, tmp_path):
+    path = tmp_path / "plan.svg"
+    path.write_text("earlier")
+    with pytest.raises(DiagramError, match="could take minutes. Use detail='partitions'"):
+        render(tangle(2000), path, detail="ops")
+    assert path.read_text() == "earlier"
+    assert "op1999" in render(tangle(2000), tmp_path / "plan.dot", detail="ops").read_text(encoding="utf-8")
+
+
+def test_with_no_coarser_detail_the_refusal_says_to_print(tmp_path):
+    plan = Plan(tuple(cut(n, f"mylib::op{n}") for n in range(7000)))
+    with pytest.raises(DiagramError, match="Print the plan"):
+        render(plan, tmp_path / "plan.svg")
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [("import time; time.sleep(60)", "was stopped after"), ("raise SystemExit('no such format')", "no such format")],
+)
+def test_a_graphviz_that_hangs_or_fails_is_reported(monkeypatch, tmp_path, script, message):
+    monkeypatch.setattr(layout, "_command", lambda _: [sys.executable, "-c", script])
+    monkeypatch.setattr(layout, "_TIMEOUT_SECONDS", 0.2 if "sleep" in script else 60)
+    with pytest.raises(DiagramError, match=message):
+        render(decoder(1), tmp_path / "plan.svg")
+
+
+def test_without_graphviz_the_error_says_what_to_install_and_dot_files_still_work(no_graphviz, tmp_path):
+    with pytest.raises(DiagramError, match="pip install 'pygraphviz"):
+        render(decoder(1), tmp_path / "plan.svg")
+    with pytest.raises(DiagramError, match="pip install graphviz"):
+        to_dot(decoder(1))
+    assert render(decoder(1), tmp_path / "plan.dot").read_bytes().startswith(b"digraph")
+    shown = notebook(decoder(1))
+    assert "pygraphviz" in shown and "is in split_ops" in shown
+
+
+@pytest.mark.parametrize(
+    ("x", "name", "detail", "error", "message"),
+    [
+        (decoder(1), "plan.jpg", None, DiagramError, ".svg, .png, .pdf, .dot, .html"),
+        (decoder(1), "plan.svg", "op", DiagramError, "'partitions', 'kernels' or 'ops'"),
+        (decoder(1), "plan.svg", "kernels", DiagramError, "needs generated code"),
+        (Report(()), "plan.svg", None, DiagramError, "compiled no graph"),
+        ("model", "plan.svg", None, TypeError, "a split module, a plan or a report"),
+    ],
+)
+def test_bad_requests_name_the_remedy(tmp_path, x, name, detail, error, message):
+    with pytest.raises(error, match=message):
+        render(x, tmp_path / name, detail=detail)
+    assert not list(tmp_path.iterdir())
+
+
+@needs_graphviz
+def test_plans_and_reports_display_themselves_in_a_notebook():
+    for x in (hostile().plan, Report((replace(hostile(), kind="forward"),))):
+        shown = x._repr_html_()
+        assert "<svg" in shown and "&lt;img" in shown
+        assert "<img" not in shown and "<script" not in shown
+
+
+def test_importing_viz_loads_neither_torch_nor_graphviz():
+    check = "import sys, fxpasses.viz; print(*{'torch', 'triton', 'graphviz', 'fxpasses.codegen'} & set(sys.modules))"
+    done = subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.strip()) == (0, ""), done.stderr

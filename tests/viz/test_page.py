@@ -1,0 +1,116 @@
+"""The HTML page, driven in headless Chromium."""
+
+import os
+import shutil
+
+import pytest
+
+from fxpasses.viz import render
+from tests.viz.samples import HOSTILE, NORM, PRODUCT, compiled, decoder, hostile, needs_graphviz, tangle
+
+pytestmark = [needs_graphviz, pytest.mark.slow]
+
+webdriver = pytest.importorskip("selenium.webdriver", reason="needs selenium to drive a browser")
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    binary, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
+    if not (binary and driver):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = binary
+    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    for flag in [*flags.split(), "disable-sync", "disable-dev-shm-usage", "window-size=1400,1400"]:
+        options.add_argument(f"--{flag}")
+    options.add_argument(f"--user-data-dir={tmp_path_factory.mktemp('profile')}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")  # Chromium refuses to start as root without it
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    yield lambda x, **keywords: browser.get(render(x, tmp_path / "plan.html", **keywords).as_uri())
+    assert browser.get_log("browser") == []  # a script error, or an attempt to load anything, would be here
+
+
+def find(browser, selector):
+    return browser.find_element("css selector", selector)
+
+
+def drawn(browser, selector):
+    return find(browser, f"#canvas > :not([hidden]) {selector}")
+
+
+def click(browser, element):
+    """With the mouse, on whatever lies on top."""
+    webdriver.ActionChains(browser, duration=0).click(element).perform()
+
+
+def panel(browser):
+    return find(browser, "aside").text
+
+
+def test_a_click_on_a_partition_shows_its_kernels_source_and_its_ops(browser, show):
+    show(compiled(decoder(80)))
+    assert "81 capturable partitions" in find(browser, "h1").text
+    assert "Remove it from split_ops." in panel(browser)
+    assert "@triton.jit" not in panel(browser)
+
+    click(browser, drawn(browser, ".cluster.opens_g0p2 text"))
+    assert panel(browser).startswith("partition_1\nAlso stands for 78 equal partitions")
+    assert NORM.source.strip() in panel(browser) and PRODUCT.source.strip() in panel(browser)
+    assert "aten::mm.default layers.1.qkv model.py:6: q = x @ w" in panel(browser)
+
+    click(browser, drawn(browser, ".opens_g0p1"))
+    assert "model.py:7: attention(q, cache, out)" in panel(browser) and "@triton.jit" not in panel(browser)
+    click(browser, drawn(browser, ".opens_g0p0s2"))
+    assert panel(browser).startswith("partition_0") and PRODUCT.source.strip() in panel(browser)
+    find(browser, "#show-summary").click()
+    assert panel(browser).startswith("Summary")
+
+
+def test_hostile_names_are_shown_as_text(browser, show):
+    show(hostile())
+    assert HOSTILE in panel(browser)
+    assert HOSTILE in drawn(browser, ".opens_g0p1").get_attribute("textContent")
+    click(browser, drawn(browser, ".cluster.opens_g0p0 text"))
+    assert panel(browser).startswith(HOSTILE)
+    assert f"# </pre></script>{HOSTILE}" in panel(browser)
+    assert browser.execute_script("return [document.images.length, document.scripts.length, window.pwned]") == [
+        0,
+        1,
+        None,
+    ]
+
+
+def test_dragging_pans_and_the_wheel_zooms(browser, show):
+    def bounds():
+        return browser.execute_script("return document.getElementById('canvas').getBoundingClientRect().toJSON()")
+
+    show(compiled(decoder(2)))
+    start = bounds()
+    partition = drawn(browser, ".opens_g0p0s0")
+    webdriver.ActionChains(browser, duration=0).drag_and_drop_by_offset(partition, 60, 40).perform()
+    assert (bounds()["x"] - start["x"], bounds()["y"] - start["y"]) == pytest.approx((60, 40), abs=1)
+    assert panel(browser).startswith("Summary")  # a drag is not a click
+
+    origin = webdriver.common.actions.wheel_input.ScrollOrigin.from_element(partition)
+    webdriver.ActionChains(browser).scroll_from_origin(origin, 0, -300).perform()
+    browser.execute_async_script("requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")
+    assert bounds()["width"] > 1.5 * start["width"]
+    find(browser, "#fit").click()
+    assert bounds()["height"] <= find(browser, "#viewport").size["height"] + 1
+
+
+def test_buttons_switch_between_the_levels_that_are_quick_to_lay_out(browser, show):
+    show(compiled(decoder(1)))
+    assert "rms_norm" in find(browser, "#canvas").text
+    find(browser, "button[data-detail=ops]").click()
+    assert "empty" in find(browser, "#canvas").text and "rms_norm" not in find(browser, "#canvas").text
+
+    show(tangle(2000))
+    assert [button.text for button in browser.find_elements("css selector", "button[data-detail]")] == ["partitions"]

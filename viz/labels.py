@@ -1,0 +1,159 @@
+"""What each box and arrow says."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fxpasses.record import PartitionCode, StepInfo
+from fxpasses.viz.graphs import Graph
+from fxpasses.viz.text import clip, plural, short_op, size, tally, times, value_type, visible
+
+if TYPE_CHECKING:
+    from fxpasses.partition.plan import NodeInfo, Partition, ValueInfo
+
+# These bounds keep a diagram as narrow as a page. The HTML page has the whole text.
+_WIDTH = 64
+_MAX_REASONS = 3
+_MAX_TENSORS = 4
+
+
+@dataclass(frozen=True)
+class Span:
+    """Plain text, and the name of the style that it is set in."""
+
+    text: str
+    style: str = "plain"
+
+
+Line = tuple[Span, ...]
+Label = tuple[Line, ...]
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """A value on its way from one partition to another."""
+
+    value: ValueInfo
+    mutated: bool
+    copied: bool
+
+
+def graph_title(graph: Graph, number: int | None) -> Label:
+    partitions = graph.plan.partitions
+    name = f"{graph.kind} graph".capitalize() if graph.kind else "Plan"
+    captured = plural(sum(p.capturable for p in partitions), "capturable partition")
+    facts = f"{captured} and {plural(sum(bool(p.reasons) for p in partitions), 'cut')} on {graph.device}"
+    return ((Span(name if number is None else f"{number}. {name}", "heading"),), (Span(facts, "muted"),))
+
+
+def repeat_title(count: int, chained: bool) -> Label:
+    return ((Span(f"×{count}", "count"), Span("each feeds the next" if chained else "independent", "muted")),)
+
+
+def partition_title(partition: Partition) -> Label:
+    facts = [plural(len(partition.nodes), "op"), *_weights(partition)]
+    title = (Span(clip(partition.name, _WIDTH), "name"), Span(" · ".join(facts), "muted"))
+    return (title, *_wrap(_module_range(partition.nodes), "muted", lines=1))
+
+
+def partition_body(partition: Partition, code: PartitionCode | None) -> Label:
+    """What a partition does, in a few lines."""
+    if code is None or not code.steps:
+        return _wrap(tally((short_op(node.op) for node in partition.nodes), 8), "plain", lines=3)
+    kernels = [step.kernel for step in code.steps if step.kernel]
+    calls = [short_op(step.name) for step in code.steps if not step.kernel]
+    templates = tally(kernel.template for kernel in kernels if kernel.template)
+    label: Label = ((Span(plural(len(kernels), "generated kernel")), Span(templates, "template")),)
+    if calls:
+        label += _wrap(f"{plural(len(calls), 'library call')}: {tally(calls, 4)}", "plain")
+    return label
+
+
+def cut(partition: Partition, count: int) -> Label:
+    ops = [short_op(node.op) for node in partition.nodes]
+    ops = [op for op in ops if not op.endswith("getitem")] or ops
+    label: Label = ((Span(clip(tally(ops, 3), _WIDTH), "name"), _count(count)),)
+    if not partition.reasons:
+        return (*label, (Span("only views and sizes: nothing to launch", "muted"),))
+    reasons = list(dict.fromkeys((reason.detail, reason.source) for reason in partition.reasons))
+    for detail, source in reasons[:_MAX_REASONS]:
+        label += _wrap(detail, "plain") + _wrap(source or "", "code")
+    notes = [f"and {len(reasons) - _MAX_REASONS} more reasons"] if len(reasons) > _MAX_REASONS else []
+    return label + _wrap(" · ".join(notes + _weights(partition)), "muted")
+
+
+def step(info: StepInfo, count: int) -> Label:
+    if info.kernel is None:
+        return ((Span(clip(info.name.removesuffix(".default"), _WIDTH)), _count(count)),)
+    title = (Span(clip(info.name, 44), "strong"), Span(info.kernel.template or "", "template"), _count(count))
+    return (title, *_wrap(tally(map(short_op, info.kernel.ops), 7), "muted", lines=1))
+
+
+def op(node: NodeInfo, count: int) -> Label:
+    return ((Span(clip(short_op(node.op), 40)), _count(count)),)
+
+
+def crossings(items: Iterable[Crossing]) -> Label:
+    """One line for each kind of tensor, with the bytes of all of that kind."""
+    counts: Counter[tuple[str, bool, bool]] = Counter()
+    nbytes: Counter[tuple[str, bool, bool]] = Counter()
+    for item in items:
+        kind = (value_type(item.value), item.mutated, item.copied)
+        counts[kind] += 1
+        nbytes[kind] += item.value.nbytes
+    kinds = sorted(counts, key=lambda kind: (not kind[1], -nbytes[kind]))  # a write must never be among those left out
+    shown = kinds if len(kinds) <= _MAX_TENSORS else kinds[: _MAX_TENSORS - 1]
+    lines: list[Line] = []
+    for kind in shown:
+        text, mutated, copied = kind
+        lines.append(
+            (
+                Span(times(clip(text, 40), counts[kind]), "small"),
+                Span(size(nbytes[kind]) if nbytes[kind] else "", "muted"),
+                Span("mutated" if mutated else "", "mutated"),
+                Span("copied" if copied else "", "copied"),
+            )
+        )
+    if rest := kinds[len(shown) :]:
+        more = f"and {sum(counts[kind] for kind in rest)} more, {size(sum(nbytes[kind] for kind in rest))}"
+        copies = sum(counts[kind] for kind in rest if kind[2])
+        lines.append((Span(more, "muted"), Span(f"{copies} copied" if copies else "", "copied")))
+    return tuple(lines)
+
+
+def without_indices(module: str | None) -> str:
+    """Makes "layers.3.mlp" and "layers.4.mlp" equal."""
+    return re.sub(r"\d+", "*", module or "")
+
+
+def _count(count: int) -> Span:
+    return Span(f"×{count}" if count > 1 else "", "count")
+
+
+def _weights(partition: Partition) -> list[str]:
+    weights = [value for value in partition.inputs if value.is_weight]
+    read, written = [v for v in weights if not v.mutated], [v for v in weights if v.mutated]
+    return [
+        f"{verb}{plural(len(values), noun)}, {size(sum(v.nbytes for v in values))}"
+        for verb, noun, values in (("", "weight", read), ("mutates ", "buffer", written))
+        if values
+    ]
+
+
+def _module_range(nodes: Sequence[NodeInfo]) -> str:
+    modules = [node.module for node in nodes if node.module]
+    if not modules:
+        return ""
+    return " → ".join(clip(module, _WIDTH // 2 - 2) for module in dict.fromkeys((modules[0], modules[-1])))
+
+
+def _wrap(text: str, style: str, lines: int = 2) -> Label:
+    wrapped = textwrap.wrap(visible(text), _WIDTH, break_on_hyphens=False)
+    if len(wrapped) > lines:
+        wrapped[lines - 1 :] = [clip(" ".join(wrapped[lines - 1 :]), _WIDTH)]
+    return tuple((Span(line, style),) for line in wrapped)
