@@ -14,8 +14,9 @@ from fxpasses.viz.scene import DETAILS, Scene, boxes, build_scene
 
 _PAGE_BOXES = {"kernels": 48, "ops": 32}  # the most boxes in one graph that still read well without zooming
 _DIAGRAM_BOXES = 96  # and in all graphs together
+# In units of `effort`. Time climbs steeply: tangled graphs took 0.2 s at 1,700, 2 s at 4,000, over 25 s at 10,000.
 QUICK_EFFORT = 2_000
-_MAX_EFFORT = 12_000
+_MAX_EFFORT = 6_000
 _TIMEOUT_SECONDS = 60
 
 # pygraphviz lays out inside the calling process, where it could be neither stopped nor survived.

@@ -174,7 +174,7 @@ def test_a_slow_layout_is_refused_before_graphviz_starts_and_keeps_the_old_file(
 
 
 def test_with_no_coarser_detail_the_refusal_says_to_print(tmp_path):
-    plan = Plan(tuple(cut(n, f"mylib::op{n}") for n in range(7000)))
+    plan = Plan(tuple(cut(n, f"mylib::op{n}") for n in range(3100)))
     with pytest.raises(DiagramError, match="Print the plan"):
         render(plan, tmp_path / "plan.svg")
 

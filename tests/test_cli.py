@@ -1,0 +1,176 @@
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from fxpasses.cli import main
+from tests.viz.samples import needs_graphviz, svg_texts
+
+ROOT = Path(__file__).parents[1]
+LIBRARY = """
+import torch
+
+print("importing")
+
+
+@torch.library.custom_op("cli_test::shift", mutates_args=())
+def shift(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+shift.register_fake(torch.empty_like)
+shift.register_autograd(lambda ctx, grad: grad)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(4))
+
+    def forward(self, x, scale=2):
+        return shift(x * self.weight).sin() * scale
+
+
+def build():
+    return Model(), (torch.ones(4),)
+
+
+def with_keywords():
+    return Model(), [torch.ones(4)], {"scale": 3}
+
+
+def exported():
+    return torch.export.export(*build())
+
+
+def no_inputs():
+    return Model()
+
+
+def fails():
+    raise KeyError("checkpoint")
+"""
+CUT = ["--split-op", "cli_test::shift"]
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A user's folder, with a module, a model exported from it, and files that are no exported programs."""
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "cli_library.py").write_text(LIBRARY)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        program = __import__("cli_library").exported()
+    torch.export.save(program, folder / "model.pt2")
+    program.example_inputs = None
+    torch.export.save(program, folder / "no_inputs.pt2")
+    torch.save({"weight": torch.ones(4)}, folder / "weights.pt")
+    (folder / "notes.txt").write_text("not a model")
+    # As if its op came from a module that was never imported.
+    with zipfile.ZipFile(folder / "model.pt2") as source, zipfile.ZipFile(folder / "foreign.pt2", "w") as copy:
+        for name in source.namelist():
+            copy.writestr(name, source.read(name).replace(b"ops.cli_test", b"ops.absent_lib"))
+    return folder
+
+
+@pytest.fixture
+def cli(project, monkeypatch, capfd):
+    monkeypatch.chdir(project)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*argv):
+        capfd.readouterr()
+        return main(list(map(str, argv))), *capfd.readouterr()
+
+    return run
+
+
+@needs_graphviz
+def test_explain_reports_and_draws_an_exported_file(cli, tmp_path):
+    status, out, _ = cli("explain", "model.pt2", "--import", "cli_library", *CUT, "-o", tmp_path / "plan.html")
+    assert status == 0
+    assert out.startswith("1 graph, 2 capturable partitions, 1 cut")
+    assert "shift(x * self.weight)" in out  # the user's line, not one of the code that export generated
+    assert "@triton.jit" in (tmp_path / "plan.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("target", ["cli_library:build", "cli_library.py:with_keywords", "cli_library:exported"])
+def test_explain_takes_a_function(cli, target):
+    status, out, _ = cli("explain", target, *CUT, "--json")
+    assert (status, json.loads(out)["partitions"]) == (0, 2)
+
+
+def test_what_the_users_code_prints_stays_out_of_the_json(cli, tmp_path):
+    (tmp_path / "cli_noisy.py").write_text("print('hello')")
+    _, out, err = cli("explain", "cli_library:build", "--import", tmp_path / "cli_noisy.py", "--json")
+    assert json.loads(out)["partitions"] == 1 and "hello" in err
+
+
+def test_train_adds_the_backward_graph_and_options_reach_the_backend(cli):
+    _, out, _ = cli("explain", "cli_library:build", "--train", "--json", "--option", 'split_ops=["cli_test::shift"]')
+    assert [(graph["kind"], graph["cuts"]) for graph in json.loads(out)["graphs"]] == [("forward", 1), ("backward", 0)]
+
+
+def test_max_partitions_fails_only_above_the_limit_and_still_reports(cli, tmp_path):
+    assert cli("explain", "cli_library:build", *CUT, "--max-partitions", 2)[0] == 0
+    status, out, err = cli("explain", "cli_library:build", *CUT, "--max-partitions", 1, "-o", tmp_path / "plan.dot")
+    assert status == 1 and "2 capturable partitions, but --max-partitions is 1" in err
+    assert "cli_test::shift" in out and (tmp_path / "plan.dot").exists()
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["missing.pt2"], "No such file: missing.pt2"),
+        (["notes.txt"], "notes.txt is not an exported program"),
+        (["weights.pt"], "weights.pt is not an exported program"),
+        (["foreign.pt2"], "absent_lib.shift"),
+        (["no_inputs.pt2"], "holds no example inputs"),
+        (["model.pt2", "--split-op", "cli_test::shfit"], "cli_test::shift"),
+        (["model.pt2", "--import", "cli_absent"], "Cannot import cli_absent"),
+        (["model.pt2", "-o", "plan.jpg"], "End the name with one of"),
+        (["model.pt2", "--option", "interpret"], "KEY=VALUE"),
+        (["model.pt2", "--option", "split_ops=[]", *CUT], "not with both"),
+        (["cli_library:absent"], "cli_library has no function 'absent'"),
+        (["cli_library:no_inputs"], "must return (model, args)"),
+        (["cli_library:fails"], "KeyError: 'checkpoint'"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_two(cli, argv, message):
+    status, out, err = cli("explain", *argv)
+    assert (status, out) == (2, "")
+    assert err.startswith("fxpasses: error: ") and message in err and err.count("\n") == 1
+
+
+def test_traceback_shows_where_the_users_code_failed(cli):
+    status, _, err = cli("explain", "cli_library:fails", "--traceback")
+    assert status == 2 and 'raise KeyError("checkpoint")' in err
+
+
+def test_cache_info_and_clear(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("FXPASSES_CACHE_DIR", str(tmp_path))
+    for action in ("info", "clear"):
+        status, out, _ = cli("cache", action)
+        assert status == 0 and str(tmp_path) in out and "0 B" in out
+
+
+@pytest.mark.slow
+@needs_graphviz
+def test_the_demo_matches_eager_and_draws(cli, tmp_path):
+    status, out, err = cli("demo", "--layers", 3, "-o", tmp_path / "demo.svg")
+    assert status == 0, err
+    assert "4 capturable partitions" in out and "Matches eager" in out
+    assert {"fxpasses_demo::attention", "×2"} <= set(svg_texts(tmp_path / "demo.svg"))
+
+
+@pytest.mark.parametrize(("argv", "status"), [(["--help"], 0), (["cache", "info"], 0), (["explain", "missing.pt2"], 2)])
+def test_quick_answers_do_not_import_torch(argv, status):
+    command = [sys.executable, "-X", "importtime", "-m", "fxpasses", *argv]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status
+    assert "fxpasses.cli" in imported and "torch" not in imported
