@@ -57,8 +57,8 @@ class ValueInfo:
 class Partition:
     """A run of operations that is either captured as a whole or run eagerly.
 
-    One that is not capturable is a cut and has `reasons`. The only exception is a partition of nothing but views and
-    sizes, which has none: it launches nothing, so there is nothing to capture.
+    One that is not capturable has `reasons`. It is a cut, unless its only reason is of the kind "no_launch": it holds
+    nothing but views, sizes and allocations, so there is nothing to capture.
     """
 
     name: str
@@ -70,6 +70,10 @@ class Partition:
     bytes_in: int = 0  # each storage counts once, and weights do not count
     bytes_out: int = 0
     fingerprint: str = ""  # equal for partitions that are interchangeable, input by input
+
+    @property
+    def is_cut(self) -> bool:
+        return any(reason.kind != "no_launch" for reason in self.reasons)
 
 
 @dataclass(frozen=True)
@@ -116,14 +120,14 @@ class Plan:
     def __str__(self) -> str:
         capturable = [p for p in self.partitions if p.capturable]
         distinct = len({p.fingerprint for p in capturable})
-        cuts = sum(bool(p.reasons) for p in self.partitions)
+        cuts = sum(p.is_cut for p in self.partitions)
         lines = [
             f"{_count(len(capturable), 'capturable partition')} ({distinct} distinct) "
             f"and {_count(cuts, 'cut')} on {self.device}"
         ]
         rows = [("partition", "nodes", "in", "out", "fingerprint, or why it is not captured")]
         for p in self.partitions:
-            first, *others = [p.fingerprint[:8]] if p.capturable else p.reasons or ["only views and sizes"]
+            first, *others = [p.fingerprint[:8]] if p.capturable else p.reasons or [""]
             rows.append((p.name, str(len(p.nodes)), format_bytes(p.bytes_in), format_bytes(p.bytes_out), str(first)))
             rows += [("", "", "", "", str(reason)) for reason in others]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

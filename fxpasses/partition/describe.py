@@ -1,0 +1,165 @@
+"""Name the partitions, find what crosses between them, and write it all down as a Plan."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fxpasses.partition import compat
+from fxpasses.partition.dataflow import Dataflow
+from fxpasses.partition.facts import UNKNOWN, attribute, tensors
+from fxpasses.partition.fingerprint import fingerprint, size_text
+from fxpasses.partition.names import CutSet
+from fxpasses.partition.plan import NodeInfo, Partition, Plan, Reason, ValueInfo
+from fxpasses.partition.schedule import Group
+from fxpasses.partition.sources import label, module_path, source_line
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A partition, in terms of the original graph's nodes."""
+
+    name: str
+    group: Group
+    nodes: list[fx.Node]
+    inputs: list[fx.Node]  # in order of first use, so that repeated layers agree
+    outputs: list[fx.Node]
+
+
+def cut_into_pieces(gm: fx.GraphModule, flow: Dataflow, groups: list[Group]) -> list[Piece]:
+    taken = {node.name for node in gm.graph.nodes}.union(dir(gm))
+    counts = {"partition": 0, "cut": 0, "views": 0}
+    pieces = []
+    for group in groups:
+        kind = "partition" if group.capturable else "cut" if any(step.reasons for step in group.steps) else "views"
+        name = f"{kind}_{counts[kind]}"
+        counts[kind] += 1
+        while name in taken:
+            name += "_"
+        nodes = [node for step in group.steps for node in step.nodes]
+        own = set(nodes)
+        used = dict.fromkeys(node for step in group.steps for node in step.inputs)
+        inputs = [node for node in used if node not in own and node not in flow.subgraphs]
+        outputs = [node for node in nodes if not own.issuperset(node.users)]
+        pieces.append(Piece(name, group, nodes, inputs, outputs))
+    return pieces
+
+
+def describe(flow: Dataflow, pieces: list[Piece], cuts: CutSet, device: torch.device, notes: list[str]) -> Plan:
+    describer = _Describer(flow, pieces)
+    unused = tuple(dict.fromkeys(entry.name for entry in cuts.entries if entry.name not in flow.facts.matched))
+    notes = notes + [
+        f"torch replaces {name} with other ops while tracing, and no node records that it came from it. If the "
+        "program does call it, name the ops that it becomes, or wrap the call in a torch.library.custom_op."
+        for name in unused
+        if any(entry.name == name and all(map(compat.is_composite, entry.overloads)) for entry in cuts.entries)
+    ]
+    return Plan(
+        partitions=tuple(describer.partition(position, piece) for position, piece in enumerate(pieces)),
+        unused=unused,
+        unchecked=tuple(_unchecked(flow)),
+        notes=tuple(notes),
+        inputs=tuple(describer.value(node, describer.written_after(node, -1)) for node in flow.inputs),
+        outputs=tuple(describer.value(node, False) for node in flow.outputs),
+        device=str(device),
+    )
+
+
+class _Describer:
+    def __init__(self, flow: Dataflow, pieces: list[Piece]) -> None:
+        self.flow, self.facts = flow, flow.facts
+        self.producer = {node: piece.name for piece in pieces for node in piece.outputs}
+        self.written = [
+            {flow.aliases.find(node) for step in piece.group.steps for node in step.effects.writes} for piece in pieces
+        ]
+        self.last_write = {key: position for position, keys in enumerate(self.written) for key in keys}
+        self.described: dict[tuple[fx.Node, bool], ValueInfo] = {}
+
+    def written_after(self, node: fx.Node, position: int) -> bool:
+        return self.last_write.get(self.flow.aliases.find(node), -1) > position
+
+    def partition(self, position: int, piece: Piece) -> Partition:
+        find, written = self.flow.aliases.find, self.written[position]
+        reasons = tuple(dict.fromkeys(reason for step in piece.group.steps for reason in step.reasons))
+        if not reasons and not piece.group.capturable:
+            first = piece.nodes[0]
+            detail = f"{label(first)} launches nothing, so there is nothing to capture"
+            reasons = (Reason("no_launch", detail, source_line(first)),)
+        return Partition(
+            name=piece.name,
+            nodes=tuple(map(_node_info, piece.nodes)),
+            capturable=piece.group.capturable,
+            reasons=reasons,
+            inputs=tuple(self.value(node, find(node) in written) for node in piece.inputs),
+            outputs=tuple(self.value(node, self.written_after(node, position)) for node in piece.outputs),
+            bytes_in=self.crossing(piece.inputs),
+            bytes_out=self.crossing(piece.outputs),
+            fingerprint=fingerprint(piece.nodes, piece.inputs, piece.outputs, self.sharing(piece.inputs), self.facts),
+        )
+
+    def sharing(self, inputs: list[fx.Node]) -> list[int]:
+        first: dict[Hashable, int] = {}
+        return [first.setdefault(self.flow.storage_of[node], position) for position, node in enumerate(inputs)]
+
+    def crossing(self, nodes: Iterable[fx.Node]) -> int:
+        storages = {self.flow.storage_of[node] for node in nodes}
+        return sum(storage.nbytes for storage in storages if not storage.is_weight)
+
+    def value(self, node: fx.Node, mutated: bool) -> ValueInfo:
+        if (node, mutated) not in self.described:
+            value = self.facts.value(node)
+            dtype, shape = None if value is UNKNOWN else type(value).__name__, None
+            if isinstance(value, torch.Tensor):
+                dtype = str(value.dtype).removeprefix("torch.")
+                shape = () if value.is_nested else tuple(map(size_text, value.shape))
+            nbytes, is_weight = self.facts.summary(node).nbytes, self.flow.storage_of[node].is_weight
+            info = ValueInfo(node.name, dtype, shape, nbytes, self.producer.get(node), is_weight, mutated)
+            self.described[node, mutated] = info
+        return self.described[node, mutated]
+
+
+def _node_info(node: fx.Node) -> NodeInfo:
+    inputs = tuple([argument.name for argument in node.all_input_nodes])
+    return NodeInfo(node.name, label(node), inputs, source_line(node), module_path(node))
+
+
+def _unchecked(flow: Dataflow) -> Iterable[str]:
+    facts = flow.facts
+    heads = [step.nodes[0] for step in flow.steps]
+    if unknown := [node for node in heads if node.users and facts.value(node) is UNKNOWN]:
+        failed = next((node for node in unknown if node in facts.failures), None)
+        remedy = (
+            f"{failed.name} failed on fake tensors with {facts.failures[failed]}" if failed else "pass example_inputs"
+        )
+        yield f"devices, data-dependent shapes, boolean masks, sparse results and bytes, for {_some(unknown)}: {remedy}"
+    unseen = [
+        step.nodes[0]
+        for step in flow.steps
+        if step.nodes[0] not in facts.observed and not step.reasons and _hides_ops(step.nodes[0], step.effects.opaque)
+    ]
+    if unseen:
+        yield f"the ops called inside {_some(unseen)}, named ones included"
+    if opaque := [step.nodes[0] for step in flow.steps if step.effects.opaque and not step.reasons]:
+        yield f"the side effects of {_some(opaque)}: nothing was moved past them"
+    for name in sorted(facts.undecided):
+        yield f"the predicate for {name}, which needs example_inputs: every call was cut"
+    placeholders = [node for node in flow.inputs if node.op == "placeholder" and tensors(facts.value(node))]
+    if not facts.knows_input_aliasing and len(placeholders) > 1:
+        written = {flow.aliases.find(node) for step in flow.steps for node in step.effects.writes}
+        if any(flow.aliases.find(node) in written for node in placeholders):
+            yield "whether an input that is written overlaps another, which is assumed not to be so: pass example_inputs"
+
+
+def _hides_ops(node: fx.Node, opaque: bool) -> bool:
+    if node.op == "call_module":
+        return not isinstance(attribute(node), fx.GraphModule)
+    return opaque or node.target is operator.matmul
+
+
+def _some(nodes: list[fx.Node]) -> str:
+    names = ", ".join(node.name for node in nodes[:3])
+    return names if len(nodes) <= 3 else f"{names} and {len(nodes) - 3} more nodes"

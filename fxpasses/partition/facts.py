@@ -1,0 +1,184 @@
+"""What is known about each node's value: from its metadata, or from running it on fake tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxpasses.partition import compat
+from fxpasses.partition.calls import Call, declared_calls
+
+UNKNOWN: Any = type("Unknown", (), {"__repr__": lambda self: "UNKNOWN"})()  # None is a value like any other
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format, slice)
+
+
+@dataclass(slots=True)
+class Summary:
+    """What partitioning needs to know about one value, which may be a tuple."""
+
+    devices: tuple[torch.device, ...] = ()  # empty if it holds no tensor
+    nbytes: int = 0
+    unbacked: bool = False
+    strided: bool = True
+    foreign: str | None = None  # the type of an object that is neither a tensor nor a plain value
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What a node did when it ran on fake tensors."""
+
+    calls: tuple[Call, ...]  # as the dispatcher saw them, with composite ops taken apart
+    entered: tuple[Call, ...]  # the torch functions that a module or Python function called
+    written: tuple[fx.Node, ...]
+    aliased: tuple[fx.Node, ...]
+    writes_state: bool  # a module wrote to its own parameters or buffers
+
+
+@dataclass
+class Facts:
+    """Knowledge about the nodes of a graph and its subgraphs. An empty one knows what `node.meta` says."""
+
+    values: dict[fx.Node, Any] = field(default_factory=dict)
+    observed: dict[fx.Node, Observation] = field(default_factory=dict)
+    examples: dict[fx.Node, Any] = field(default_factory=dict)  # the user's example input for each placeholder
+    knows_input_aliasing: bool = False
+    failures: dict[fx.Node, str] = field(default_factory=dict)  # why a node's value could not be computed
+    # Filled in while cuts are decided, in program order.
+    from_data: set[fx.Node] = field(default_factory=set)  # depends on data, though no symbol shows it
+    matched: set[str] = field(default_factory=set)  # the names of the entries that the graph calls
+    undecided: set[str] = field(default_factory=set)  # those whose predicate needed a missing value
+    _summaries: dict[fx.Node, Summary] = field(default_factory=dict)
+    _declared: dict[fx.Node, tuple[Call, ...]] = field(default_factory=dict)
+    _effects: dict[compat.OpOverload, bool] = field(default_factory=dict)
+
+    def value(self, node: fx.Node) -> Any:
+        return self.values[node] if node in self.values else stored_value(node)
+
+    def summary(self, node: fx.Node) -> Summary:
+        summary = self._summaries.get(node)
+        if summary is None:
+            summary = self._summaries[node] = summarize(self.value(node))
+        return summary
+
+    def declared(self, node: fx.Node) -> tuple[Call, ...]:
+        calls = self._declared.get(node)
+        if calls is None:
+            calls = self._declared[node] = declared_calls(node)
+        return calls
+
+    def calls(self, node: fx.Node) -> tuple[Call, ...]:
+        """The ops that a node runs, as exactly as is known."""
+        observation = self.observed.get(node)
+        return self.declared(node) if observation is None else observation.calls
+
+    def has_ordered_effect(self, op: compat.OpOverload) -> bool:
+        """Looked up once a graph and not once a process, since an effect can be registered at any time."""
+        effect = self._effects.get(op)
+        if effect is None:
+            effect = self._effects[op] = compat.has_ordered_effect(op)
+        return effect
+
+    def tuple_behind(self, node: fx.Node) -> fx.Node | None:
+        """The multi-output op, if this node picks one of its results."""
+        if node.target is not operator.getitem and node.target is not getattr:
+            return None
+        parent, index = node.args[:2]
+        if not isinstance(parent, fx.Node) or not parent.op.startswith("call") or isinstance(index, fx.Node):
+            return None
+        value = self.value(parent)
+        if value is not UNKNOWN:
+            return parent if isinstance(value, (tuple, list)) else None
+        if isinstance(parent.target, compat.HigherOrderOperator):
+            return parent
+        calls = self.declared(parent)
+        return parent if calls and all(call.traits.returns_tuple for call in calls) else None
+
+
+def stored_value(node: fx.Node) -> Any:
+    meta = node.meta
+    if "val" in meta:
+        return meta["val"]
+    if "example_value" in meta:
+        return meta["example_value"]
+    if node.op == "get_attr" and node.graph.owning_module is not None:
+        return attribute(node)
+    if isinstance(node.target, compat.OpOverload) and not compat.schema(node.target).returns:
+        return None
+    return UNKNOWN
+
+
+def attribute(node: fx.Node) -> Any:
+    """What a get_attr node fetches, or a call_module node calls."""
+    return functools.reduce(getattr, str(node.target).split("."), node.graph.owning_module)
+
+
+def is_subgraph(node: fx.Node) -> bool:
+    return node.op == "get_attr" and isinstance(attribute(node), fx.GraphModule)
+
+
+def bodies(node: fx.Node) -> list[fx.GraphModule]:
+    """The graphs that a node runs: a higher-order op's branches, or a nested GraphModule."""
+    if node.op == "call_module":
+        module = attribute(node)
+        return [module] if isinstance(module, fx.GraphModule) else []
+    if isinstance(node.target, compat.HigherOrderOperator):
+        return [attribute(argument) for argument in node.all_input_nodes if is_subgraph(argument)]
+    return []
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from leaves(item)
+    elif isinstance(value, dict):
+        yield from leaves(list(value.values()))
+    else:
+        yield value
+
+
+def tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def summarize(value: Any) -> Summary:
+    summary = Summary()
+    for leaf in (value,) if isinstance(value, torch.Tensor) else leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            summary.devices += (leaf.device,)
+            if leaf.layout is not torch.strided or leaf.is_nested:
+                summary.strided = False
+            elif compat.is_symbolic(leaf):
+                summary.nbytes += math.prod(map(compat.size_hint, leaf.shape)) * leaf.dtype.itemsize
+                summary.unbacked |= compat.has_unbacked_symbols(leaf)
+            else:
+                summary.nbytes += leaf.numel() * leaf.dtype.itemsize
+        elif isinstance(leaf, SYMBOLS):
+            summary.unbacked |= compat.has_unbacked_symbols(leaf)
+        elif leaf is not UNKNOWN and not isinstance(leaf, (*_PLAIN, fx.GraphModule)):
+            summary.foreign = type(leaf).__name__
+    return summary
+
+
+def main_device(graph: fx.Graph, facts: Facts | None = None) -> torch.device:
+    """The accelerator that holds the most of a graph's tensors, or the CPU if it uses none."""
+    facts = facts or Facts()
+    counts: Counter[torch.device] = Counter()
+    for node in graph.nodes:
+        devices: Sequence[torch.device] = facts.summary(node).devices
+        if node.op == "call_module" and not devices:
+            devices = [parameter.device for parameter in attribute(node).parameters()]
+        for device in devices:
+            counts[device] += 1
+    accelerators = (device for device, _ in counts.most_common() if device.type != "cpu")
+    return next(accelerators, torch.device("cpu"))

@@ -1,0 +1,122 @@
+"""The pass itself: every stage in order, and the module that runs the plan."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxpasses.partition import compat
+from fxpasses.partition.dataflow import Dataflow
+from fxpasses.partition.describe import Piece, cut_into_pieces, describe
+from fxpasses.partition.facts import UNKNOWN, Facts, main_device
+from fxpasses.partition.names import resolve_cuts
+from fxpasses.partition.observe import gather_facts
+from fxpasses.partition.schedule import schedule
+from fxpasses.partition.verify import verify
+
+
+def apply_partition_pass(
+    gm: fx.GraphModule | torch.export.ExportedProgram, ops: Any = None, *, example_inputs: Sequence[Any] | None = None
+) -> fx.GraphModule:
+    """Split a graph at `ops`, and at whatever else a CUDA graph cannot hold, into the fewest capturable partitions.
+
+    `ops` is an op's name, an op object or a `Rule`, or a list of them; None reads Inductor's
+    `custom_should_partition_ops`. `example_inputs` supplies the metadata that a graph lacks, through fake tensors.
+
+    The result is called as `gm` is and shares its parameters; `gm` is not changed. Its `.plan` lists the partitions,
+    and each is a submodule of that name, which takes `partition.inputs` and returns a tuple of `partition.outputs`.
+    """
+    gm = _as_graph_module(gm)
+    cuts = resolve_cuts(ops)
+    facts = gather_facts(gm, example_inputs)
+    device = main_device(gm.graph, facts)
+    flow = Dataflow(gm.graph, cuts, device, facts)
+    groups, notes = schedule(flow)
+    pieces = cut_into_pieces(gm, flow, groups)
+    plan = describe(flow, pieces, cuts, device, notes)
+    verify(plan, flow)
+    split = _build(gm, flow, pieces)
+    compat.attach(split, "plan", plan)
+    return split
+
+
+def _as_graph_module(program: Any) -> fx.GraphModule:
+    module = program.module() if isinstance(program, torch.export.ExportedProgram) else program
+    if not isinstance(module, fx.GraphModule):
+        raise TypeError(
+            f"apply_partition_pass takes an fx.GraphModule or an ExportedProgram, not {type(program).__name__}. "
+            "Trace it first, with torch.export.export, make_fx or torch.fx.symbolic_trace."
+        )
+    if not module.graph.find_nodes(op="output"):
+        raise ValueError("The graph has no output node. Finish it with graph.output(...).")
+    return module
+
+
+def _build(gm: fx.GraphModule, flow: Dataflow, pieces: list[Piece]) -> fx.GraphModule:
+    facts, graph = flow.facts, fx.Graph()
+    compat.copy_signature(gm.graph, graph)
+    split = fx.GraphModule(torch.nn.Module(), fx.Graph(), class_name="SplitModule")
+    split.training = gm.training
+    split.meta.update(gm.meta)
+    compat.share_state(gm, split)
+
+    copies: dict[fx.Node, fx.Node] = {}
+    checks = [node for node in gm.graph.find_nodes(op="call_module") if compat.is_input_check(node)]
+    for node in (*sorted(flow.inputs, key=lambda node: node.op != "placeholder"), *checks):
+        copies[node] = _copy(node, graph, copies, facts)
+        if node.op == "get_attr" and not hasattr(split, root := str(node.target).partition(".")[0]):
+            setattr(split, root, getattr(gm, root))
+    for piece in pieces:
+        call = graph.create_node("call_module", piece.name, tuple(copies[node] for node in piece.inputs))
+        for position, node in enumerate(piece.outputs):
+            copies[node] = graph.create_node("call_function", operator.getitem, (call, position), name=node.name)
+            copies[node].meta = _value_meta(node, flow)
+        if all("val" in copies[node].meta for node in piece.outputs):
+            call.meta["val"] = tuple(copies[node].meta["val"] for node in piece.outputs)
+    _copy(gm.graph.output_node(), graph, copies, facts)
+
+    split.graph = graph  # before the submodules are added, or torch would generate their code a second time
+    for piece in pieces:
+        split.add_module(piece.name, _submodule(gm, flow, piece))
+    return split
+
+
+def _submodule(gm: fx.GraphModule, flow: Dataflow, piece: Piece) -> fx.GraphModule:
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in piece.inputs:
+        copies[node] = graph.create_node("placeholder", node.name, name=node.name)
+        copies[node].meta = _value_meta(node, flow)
+    subgraphs = [node for step in piece.group.steps for node in step.inputs if node in flow.subgraphs]
+    for node in (*dict.fromkeys(subgraphs), *piece.nodes):
+        copies[node] = _copy(node, graph, copies, flow.facts)
+    graph.output(tuple(copies[node] for node in piece.outputs))
+    module = fx.GraphModule(gm, graph, class_name=piece.name)
+    # The top module owns the user's modules. Owning them here too would put each in `state_dict` twice.
+    for root in {str(node.target).partition(".")[0] for node in piece.nodes if node.op == "call_module"}:
+        delattr(module, root)
+        vars(module)[root] = getattr(gm, root)
+    return module
+
+
+def _copy(node: fx.Node, graph: fx.Graph, copies: dict[fx.Node, fx.Node], facts: Facts) -> fx.Node:
+    args: Any = fx.node.map_arg(node.args, copies.__getitem__)
+    kwargs: Any = fx.node.map_arg(node.kwargs, copies.__getitem__) if node.kwargs else None
+    copy = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+    copy.meta = dict(node.meta)
+    value = facts.values.get(node, UNKNOWN)
+    if value is not UNKNOWN and not isinstance(value, torch.nn.Module):
+        copy.meta["val"] = value
+    return copy
+
+
+def _value_meta(node: fx.Node, flow: Dataflow) -> dict[str, Any]:
+    """The metadata of a node that only stands for another's value."""
+    meta = {key: node.meta[key] for key in ("val", "stack_trace", "tensor_meta", "static") if key in node.meta}
+    if (value := flow.facts.values.get(node, UNKNOWN)) is not UNKNOWN:
+        meta["val"] = value
+    return meta
