@@ -1,0 +1,354 @@
+"""The private torch APIs that the front end needs, as they are from torch 2.11 to 2.14."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+from torch._C import DispatchKey
+from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._functorch._aot_autograd.schemas import OutputType, SerializableAOTDispatchCompiler
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
+from torch._guards import TracingContext
+from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2, get_mutable_args
+from torch._higher_order_ops.effects import _get_effect as effect_of
+from torch._higher_order_ops.effects import with_effects
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional, triton_kernel_wrapper_mutation
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch._library.triton import triton_ops_to_kernels
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx.node import _side_effectful_functions
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "FakeTensor",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "auto_functionalized",
+    "auto_functionalized_v2",
+    "effect_of",
+    "flatten_graph_inputs",
+    "get_mutable_args",
+    "is_dense",
+    "min_cut_rematerialization_partition",
+    "must_recompute",
+    "python_dispatcher",
+    "tag_activation_checkpoint",
+    "tree_leaves",
+    "tree_map_only",
+    "triton_kernel_wrapper_functional",
+    "triton_kernel_wrapper_mutation",
+    "unset_fake_temporarily",
+    "with_effects",
+]
+
+real_tensors = _disable_current_modes
+
+# Ops and tensors
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, for as long as one of them lives."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """How often the tensor or a view of it was written, or None where torch does not count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether tracing replaces the op with the ops that it calls."""
+    return op._can_decompose()
+
+
+def is_triton_op(op: OpOverload) -> bool:
+    return op._schema.name in triton_ops_to_kernels
+
+
+def has_autocast_rule(op: OpOverload) -> bool:
+    return any(op.has_kernel_for_dispatch_key(key) for key in (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA))
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    devices = torch._C._autocast_supported_devices()
+    return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
+
+
+def attention_settings() -> tuple[object, ...]:
+    """What decides which kernel scaled_dot_product_attention is traced into."""
+    cuda = torch.backends.cuda
+    kernels = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    math = cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()
+    return kernels, math, torch._C._get_sdp_priority_order()
+
+
+# Stepping in while AOTAutograd traces. These tables are read only by tracers, so eager code sees no change.
+
+
+@contextlib.contextmanager
+def kept_alive(targets: Iterable[Callable[..., Any]]) -> Iterator[None]:
+    """Keep FX's dead code elimination away from calls of `targets`."""
+    added = set(targets) - _side_effectful_functions
+    _side_effectful_functions.update(added)
+    try:
+        yield
+    finally:
+        _side_effectful_functions.difference_update(added)
+
+
+@contextlib.contextmanager
+def intercepted(op: OpOverload, handler: Callable[..., Any]) -> Iterator[None]:
+    """Call `handler(original, *args, **kwargs)` where the traced program would inline or functionalize `op`."""
+    kernels, modes = dict(op.py_kernels), dict(op.python_key_table)
+    composite = DispatchKey.CompositeImplicitAutograd
+
+    def hook(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Beneath functionalization, the caller is a fake implementation or a decomposition, not the program.
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is None:
+            return original(*args, **kwargs)
+        return handler(original, *args, **kwargs)
+
+    if is_composite(op):
+        for key in {composite} | ({DispatchKey.Autograd} & kernels.keys()):
+            op.py_kernels[key] = functools.partial(hook, kernels.get(key, functools.partial(op._op_dk, composite)))
+    else:
+        op.python_key_table[FunctionalTensorMode] = lambda mode, *args, **kwargs: handler(op, *args, **kwargs)
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels, op.python_key_table = kernels, modes
+        op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def beneath_tracing(arguments: Any) -> Iterator[Any]:
+    """Suspend the trace, and give the fake tensors behind `arguments`."""
+    fakes = tree_map_only(FunctionalTensor, lambda tensor: tensor.from_functional(), arguments)
+    with _disable_current_modes(), TracingContext.get().fake_mode, torch.no_grad():  # type: ignore[union-attr]
+        yield fakes
+
+
+# AOTAutograd
+
+
+def run_aot_autograd(
+    gm: fx.GraphModule,
+    inputs: Sequence[Any],
+    compilers: dict[str, Callable[..., Any]],
+    *,
+    entries: Entries | None,
+    eager_backward: bool,
+    inline_triton_ops: bool,
+    **arguments: Any,
+) -> Callable[..., Any]:
+    """Trace `gm`, or load it from `entries`. `compilers` has one function for each kind of graph."""
+    forward = compilers["forward"]
+    if entries is not None:
+        _route_cache()
+        forward = SerializableAOTDispatchCompiler(object, forward)  # type: ignore[arg-type]
+    settings = {
+        "cse": False,  # it would merge cut ops
+        "force_non_lazy_backward_lowering": eager_backward or aot_config.force_non_lazy_backward_lowering,
+        "decompose_custom_triton_ops": inline_triton_ops and aot_config.decompose_custom_triton_ops,
+        "bundled_autograd_cache": False,
+        "force_autograd_cache": False,
+    }
+    token = _entries.set(entries)
+    try:
+        with aot_config.patch(settings):
+            return aot_module_simplified(
+                gm,
+                inputs,
+                fw_compiler=forward,
+                bw_compiler=compilers["backward"],
+                inference_compiler=compilers["inference"],
+                keep_inference_input_mutations=True,
+                **arguments,
+            )
+    finally:
+        _entries.reset(token)
+
+
+def boxed(compiled: Callable[..., Any], *, backward: bool, receipt: Receipt | None = None) -> Callable[..., Any]:
+    """`compiled` with the marks that AOTAutograd looks for. A partial takes them and adds no Python frame."""
+    call: Any = functools.partial(compiled)
+    if backward:  # Dynamo shields the forward itself, but not a backward that runs inside a compiled function.
+        call = torch.compiler.disable(call)
+    call._boxed_call = True
+    if receipt is not None:
+        call._fx_graph_cache_key = receipt  # torch copies this into the entry that it asks to be saved
+    return call
+
+
+def is_marked_static(dynamo_input: fx.Node) -> bool:
+    return bool(dynamo_input.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def is_static(placeholder: fx.Node, static_arguments: frozenset[int]) -> bool:
+    """Whether an ATen graph's input is a module's own tensor, or one of these arguments of Dynamo's graph."""
+    origin = placeholder.meta.get("desc")
+    while isinstance(origin, descriptors.SubclassGetAttrAOTInput):
+        origin = origin.base
+    if isinstance(origin, descriptors.PlainAOTInput):
+        return origin.idx in static_arguments
+    return isinstance(origin, (descriptors.ParamAOTInput, descriptors.BufferAOTInput))
+
+
+def in_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def pin_to_its_pass(node: fx.Node) -> None:
+    """Have a joint graph's node run only in the pass, forward or backward, that called it."""
+    node.meta["partitioner_tag"] = "must_be_in_backward" if in_backward(node) else "must_be_in_forward"
+    if not in_backward(node):
+        node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+
+
+def _metadata() -> Any:
+    return TracingContext.get().fw_metadata
+
+
+def donate_nothing() -> None:
+    """Saved activations are never overwritten, so torch need not refuse `retain_graph`."""
+    if donated := _metadata().bw_donated_idxs:
+        donated.clear()
+
+
+def outputs_rebuilt_from_inputs() -> frozenset[int]:
+    """The outputs of the forward being compiled that are, in eager, an input or a view of one."""
+    meta = _metadata()
+    first = len(meta.tokens) + meta.num_mutated_inp_runtime_indices
+    kinds = (OutputType.is_input, OutputType.alias_of_input)
+    return frozenset(first + i for i, output in enumerate(meta.output_info) if output.output_type in kinds)
+
+
+def direct_call_writes() -> tuple[int, ...] | None:
+    """The inputs that the inference graph being compiled writes, or None if it needs AOTAutograd's wrappers."""
+    meta = _metadata()
+    needs_wrappers = (
+        torch.is_grad_enabled()
+        or autocast_dtypes()
+        or TracingContext.get().fakify_first_call
+        or aot_config.functionalize_rng_ops
+        or meta.tokens
+        or meta.num_mutated_inp_runtime_indices
+        or meta.num_outputs_aliased
+        or meta.num_intermediate_bases
+        or meta.dynamic_outputs
+        or meta.grad_enabled_mutation is not None
+    )
+    return None if needs_wrappers else tuple(meta.mutated_graph_handled_indices_seen_by_autograd)
+
+
+def takes_arguments_as_given(graph: fx.Graph, count: int) -> bool:
+    """Whether AOTAutograd neither merged, unpacked nor added inputs, and wraps no output in a subclass."""
+    inputs = [node.meta.get("desc") for node in graph.find_nodes(op="placeholder")]
+    outputs = graph.output_node().meta.get("desc", [None])
+    plain_outputs = all(isinstance(output, descriptors.PlainAOTOutput) for output in outputs)
+    return plain_outputs and inputs == [descriptors.PlainAOTInput(i) for i in range(count)]
+
+
+# AOTAutogradCache. Torch computes its key and builds its entry; only the reading and writing become ours.
+
+
+class Entries(Protocol):
+    """Where one trace's entries are kept."""
+
+    def load(self, key: str, holds: Callable[[str | None], bool]) -> Any: ...
+
+    def save(self, key: str, guards: str | None, entry: Any) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Receipt:
+    """Travels with a compiled graph, because a lazy backward is saved long after `run_aot_autograd` returned."""
+
+    entries: Entries
+    compiled: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredGraph:
+    """Takes the place of Inductor's compiled graph in an entry."""
+
+    compiled: Any
+    backward: bool
+    backward_state_indices: list[int] | None
+    num_symints_saved_for_bw_: int | None
+
+    def load(self, example_inputs: object) -> Any:
+        return self.compiled
+
+    def post_compile(self, compiled: Any, config: object) -> Callable[..., Any]:
+        return boxed(compiled, backward=self.backward)
+
+
+def graphs_in(entry: Any) -> list[Any]:
+    """The compiled objects in a loaded entry, forward first."""
+    return [part.compiled for part in (entry.compiled_fw, entry.compiled_bw) if part is not None]
+
+
+_entries: ContextVar[Entries | None] = ContextVar("fxpasses_entries", default=None)
+
+
+@functools.cache
+def _route_cache() -> None:
+    """Wrap the cache's two ends, once. Every call that is not for one of our graphs passes straight through."""
+    their_lookup, their_save = AOTAutogradCache._lookup, AOTAutogradCache.save
+
+    def lookup(key: str, local: bool, remote: bool, args: Any, *rest: Any, **named: Any) -> Any:
+        entries = _entries.get()
+        if entries is None:
+            return their_lookup(key, local, remote, args, *rest, **named)
+        sizes = [size.node.hint for size in AOTAutogradCache._filter_backed_symints(args)]
+        entry = entries.load(key, lambda guards: not guards or bool(AOTAutogradCache.evaluate_guards(guards, sizes)))
+        return None if entry is None else (entry, b"")
+
+    def stored(part: Any, backward: bool) -> _StoredGraph:
+        sizes = (part.backward_state_indices, part.num_symints_saved_for_bw_) if backward else (None, None)
+        return _StoredGraph(part.fx_graph_cache_info[0].compiled, backward, *sizes)
+
+    def save(key: str, entry: Any, *rest: Any, **named: Any) -> None:
+        receipt = getattr(entry.compiled_fw, "fx_graph_cache_info", [None])[0]
+        if not isinstance(receipt, Receipt):
+            return their_save(key, entry, *rest, **named)
+        ours = dataclasses.replace(
+            entry,
+            compiled_fw=stored(entry.compiled_fw, False),
+            compiled_bw=entry.compiled_bw and stored(entry.compiled_bw, True),
+            aot_joint_graph_str=None,
+            aot_forward_graph_str=None,
+            aot_backward_graph_str=None,
+        )
+        receipt.entries.save(key, entry.guards_expr, ours)
+
+    AOTAutogradCache._lookup = staticmethod(lookup)  # type: ignore[method-assign, assignment]
+    AOTAutogradCache.save = staticmethod(save)  # type: ignore[method-assign, assignment]

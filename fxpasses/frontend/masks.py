@@ -1,0 +1,198 @@
+"""Drop attention masks that hide nothing, and turn causal ones into `is_causal=True`.
+
+Model libraries build a mask when they are traced and pass none in eager, and a mask rules out the fastest kernels.
+This runs on Dynamo's graph, since AOTAutograd has to choose the kernel and its backward.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from fxpasses.frontend import compat, mask_formulas, nodes
+from fxpasses.frontend.mask_formulas import Unprovable
+from fxpasses.frontend.nodes import aten, storages
+
+if TYPE_CHECKING:
+    from fxpasses.partition import CutSet
+
+_ATTENTION = (
+    torch.nn.functional.scaled_dot_product_attention,
+    aten.scaled_dot_product_attention,
+    aten.scaled_dot_product_attention.default,
+)
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+# The position of an argument that lends only its shape, type or device.
+_TEMPLATE = dict.fromkeys(("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like"), 0)
+_TEMPLATE |= dict.fromkeys(("to", "type_as", "expand_as"), 1)
+_EVALUATION_LIMIT = 1 << 24  # elements
+
+
+def simplify_attention_masks(gm: fx.GraphModule, cuts: CutSet) -> None:
+    everything = [node for module in nodes.graphs_of(gm) for node in module.graph.nodes]
+    attention = [node for node in everything if node.op == "call_function" and node.target in _ATTENTION]
+    if not attention or cuts.names(aten.scaled_dot_product_attention.default):
+        return
+    prover = _Prover(everything, cuts)
+    verdicts: dict[object, str | None] = {}
+    for node in attention:
+        arguments: dict[str, Any] = {**dict(zip(_PARAMETERS, node.args)), **node.kwargs}
+        mask = arguments.get("attn_mask")
+        if not isinstance(mask, fx.Node) or arguments.get("is_causal", False) is not False:
+            continue
+        lengths = [_example(arguments[name]).shape[-2] for name in ("query", "key")]
+        key = (prover.outer.get(mask, mask), str(lengths))
+        if key not in verdicts:
+            verdicts[key] = prover.classify(mask, lengths)
+        if verdicts[key] is not None:
+            arguments.update(attn_mask=None, is_causal=verdicts[key] == "causal")
+            node.args = tuple(arguments.pop(name) for name in _PARAMETERS[:3])
+            node.kwargs = arguments
+    if any(verdicts.values()):
+        for module in nodes.graphs_of(gm):
+            module.recompile()
+
+
+def _example(argument: Any) -> Any:
+    return fx.map_arg(argument, lambda node: node.meta.get("example_value"))
+
+
+class _Prover:
+    """Runs a mask's ancestors again on fake tensors, and follows their values op by op."""
+
+    def __init__(self, everything: list[fx.Node], cuts: CutSet) -> None:
+        self.cuts = cuts
+        self.outer: dict[fx.Node, Any] = {}  # what a checkpointed region's placeholders stand for
+        self.writes: dict[int, set[int | None]] = {}  # by storage: the write counts of the tensors in it
+        for node in everything:
+            if isinstance(fake := _example(node), Tensor):
+                self.writes.setdefault(compat.storage_id(fake), set()).add(compat.write_count(fake))
+            if node.target is compat.tag_activation_checkpoint:
+                body = getattr(node.graph.owning_module, node.all_input_nodes[0].target)  # type: ignore[arg-type]
+                self.outer.update(zip(body.graph.find_nodes(op="placeholder"), node.args[1:]))
+            elif _may_write_uncounted(node.target):
+                for storage in storages(_example(node.all_input_nodes)):
+                    self.writes.setdefault(storage, set()).add(None)
+        # A region's body comes after the graph that calls it, but its nodes follow only their own ancestors.
+        self.order = {node: i for i, node in enumerate(everything)}
+
+    def classify(self, mask: fx.Node, lengths: list[Any]) -> str | None:
+        """ "open" if the mask hides nothing, "causal" if it hides just the later keys, else None."""
+        try:
+            steps = self._ancestors(mask)
+            shapes = [fake.shape for fake in map(_example, steps) if isinstance(fake, Tensor)]
+            fixed = all(isinstance(size, int) for shape in (*shapes, lengths) for size in shape)
+            symbols = any(isinstance(_example(x), torch.SymInt) for step in steps for x in step.all_input_nodes)
+            if fixed and not symbols and max(shape.numel() for shape in shapes) <= _EVALUATION_LIMIT:
+                return _classify_values(self._replay(steps, mask, _evaluate), lengths)
+            formula = self._replay(steps, mask, mask_formulas.apply)
+            return mask_formulas.classify(formula, _example(mask).shape, lengths)
+        except Unprovable:
+            return None
+
+    def _ancestors(self, mask: fx.Node) -> list[fx.Node]:
+        found: set[fx.Node] = set()
+        pending = [mask]
+        while pending:
+            node = pending.pop()
+            if node in found or isinstance(_example(node), torch.SymInt):
+                continue
+            found.add(node)
+            if node in self.outer:
+                pending.append(self.outer[node])
+                continue
+            module = getattr(node.target, "__module__", None) or ""
+            if node.op not in ("call_function", "call_method") or "functorch" in module:
+                raise Unprovable
+            if isinstance(node.target, compat.HigherOrderOperator):
+                raise Unprovable
+            template = _TEMPLATE.get(getattr(node.target, "__name__", str(node.target)))
+            fx.map_arg(([x for i, x in enumerate(node.args) if i != template], node.kwargs), pending.append)
+        return sorted(found, key=self.order.__getitem__)
+
+    def _replay(self, steps: list[fx.Node], mask: fx.Node, rule: Callable[..., Any]) -> Any:
+        fakes: dict[fx.Node, Any] = {}
+        follower = _Follower(rule, self.cuts)
+        with torch.inference_mode(False), _example(mask).fake_mode, compat.python_dispatcher(), follower:
+            for node in steps:
+                if node in self.outer:
+                    fakes[node] = fakes.get(self.outer[node], _example(node))
+                    continue
+                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: fakes.get(x, _example(x)))  # type: ignore
+                call: Any = getattr(Tensor, node.target, None) if isinstance(node.target, str) else node.target
+                if call is None:
+                    raise Unprovable
+                fakes[node] = call(*args, **kwargs)
+        for node, fake in fakes.items():
+            # Dynamo's tensors have seen every write in the graph. Ours must have seen the same ones.
+            if isinstance(fake, Tensor):
+                traced = _example(node)
+                if self.writes[compat.storage_id(traced)] != {compat.write_count(fake)} or traced.dtype != fake.dtype:
+                    raise Unprovable
+        return follower.value_of(fakes[mask])
+
+
+def _may_write_uncounted(target: Any) -> bool:
+    if isinstance(target, compat.OpOverloadPacket):
+        return any(_may_write_uncounted(getattr(target, name)) for name in target.overloads())
+    if isinstance(target, compat.OpOverload):
+        return not nodes.is_builtin(target) and compat.schema(target).is_mutable
+    return isinstance(target, compat.HigherOrderOperator)
+
+
+class _Follower(compat.TorchDispatchMode):
+    """Keeps a value beside each fake tensor. `rule(op, args, kwargs, result, value_of)` gives an op's."""
+
+    def __init__(self, rule: Callable[..., Any], cuts: CutSet) -> None:
+        super().__init__()
+        self.rule, self.cuts = rule, cuts
+        self.values: dict[int, tuple[Tensor, Any]] = {}
+
+    def value_of(self, fake: Tensor) -> Any:
+        if id(fake) in self.values:
+            return self.values[id(fake)][1]
+        raise Unprovable
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        unknowable = {
+            torch.Tag.nondeterministic_seeded,
+            torch.Tag.data_dependent_output,
+            torch.Tag.dynamic_output_shape,
+        }
+        if func.namespace == "prim" or func.__name__.startswith("sym_"):
+            return func(*args, **kwargs)
+        if not nodes.is_builtin(func) or self.cuts.names(func) or func.overloadpacket in nodes.UNINITIALIZED:
+            raise Unprovable
+        integer_index = func is aten.index.Tensor and all(x is None or x.dtype == torch.int64 for x in args[1])
+        if unknowable.intersection(func.tags) and not integer_index:
+            raise Unprovable
+        result = func(*args, **kwargs)
+        with compat.real_tensors():
+            followed = self.rule(func, args, kwargs, result, self.value_of)
+        for fake, item in zip(compat.tree_leaves(result), compat.tree_leaves(followed)):
+            self.values[id(fake)] = (fake, item)  # holding the tensor keeps its id its own
+        return result
+
+
+def _evaluate(op: Any, args: Any, kwargs: Any, result: Any, value_of: Callable[[Tensor], Any]) -> Any:
+    """Run the op for real, on the CPU."""
+    if _TEMPLATE.get(op.overloadpacket.__name__) == 0:
+        args = (torch.empty(result.shape, dtype=args[0].dtype, device="cpu"), *args[1:])
+    args, kwargs = compat.tree_map_only(compat.FakeTensor, value_of, (args, kwargs))
+    try:
+        return op(*args, **({**kwargs, "device": "cpu"} if "device" in kwargs else kwargs))
+    except (RuntimeError, IndexError) as error:  # the program itself will report it, if it is wrong on its device too
+        raise Unprovable from error
+
+
+def _classify_values(mask: Tensor, lengths: list[int]) -> str | None:
+    with compat.real_tensors():
+        shown, hidden = mask_formulas.shown_and_hidden(mask)
+        if shown.all():
+            return "open"
+        earlier = torch.ones(lengths, dtype=torch.bool, device="cpu").tril()
+        return "causal" if list(mask.shape[-2:]) == lengths and torch.where(earlier, shown, hidden).all() else None

@@ -1,0 +1,140 @@
+"""See that the ops named as cuts come through AOTAutograd whole, as often and in the order that eager calls them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from fxpasses.errors import OpNameError
+from fxpasses.frontend import compat, nodes
+from fxpasses.frontend.compat import OpOverload
+
+if TYPE_CHECKING:
+    from fxpasses.partition import CutSet
+
+# Torch inlines a composite op wherever it meets one. An opaque op with the same schema is traced in its place.
+_library = torch.library.Library("fxpasses_whole", "FRAGMENT")
+_original_of: dict[Any, OpOverload] = {}
+
+
+@contextlib.contextmanager
+def protected(cuts: CutSet) -> Iterator[None]:
+    """While this is active, tracing neither inlines a named op nor drops one whose result is unused."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(compat.kept_alive([*cuts.overloads, _start_of_backward]))
+        for op in cuts.overloads:
+            if compat.is_composite(op):
+                stack.enter_context(compat.intercepted(op, functools.partial(_keep_whole, op, stack)))
+            elif nodes.is_builtin(op) and compat.schema(op).is_mutable and not _has_named_functional_form(op, cuts):
+                stack.enter_context(compat.intercepted(op, _refuse_in_place))
+        yield
+
+
+def restore_composites(gm: fx.GraphModule) -> None:
+    """Put the named ops back in the place of their stand-ins."""
+    for module in nodes.graphs_of(gm):
+        found = [node for node in module.graph.nodes if nodes.called_op(node) in _original_of]
+        for node in found:
+            if node.target in _original_of:
+                with module.graph.inserting_before(node):
+                    call = module.graph.call_function(_original_of[node.target], node.args, node.kwargs)
+                call.meta = node.meta
+                nodes.replace(node, call)
+            else:
+                node.update_arg(0, _original_of[node.args[0]])
+        if found:
+            module.recompile()
+
+
+def split_joint_graph(
+    joint: fx.GraphModule, inputs: Any, cuts: CutSet, **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Min-cut recomputation that leaves each named op in its own pass, unless the user checkpointed it."""
+    named = [node for node in joint.graph.nodes if nodes.is_named(node, cuts) and not compat.must_recompute(node)]
+    for node in named:
+        compat.pin_to_its_pass(node)
+    first = next(filter(compat.in_backward, named), None)
+    tangents = [node for node in joint.graph.find_nodes(op="placeholder") if node.name.startswith("tangents")]
+    if first is not None and tangents:
+        marker = nodes.Builder(first).add(_start_of_backward, tangents, {}, None)
+        marker.meta["partitioner_tag"] = first.meta["partitioner_tag"]
+    forward, backward = compat.min_cut_rematerialization_partition(joint, inputs, **options)
+    for marker in backward.graph.find_nodes(op="call_function", target=_start_of_backward):
+        backward.graph.erase_node(marker)
+        backward.recompile()
+    return forward, backward
+
+
+def _start_of_backward(*tangents: Tensor) -> None:
+    """Torch sinks or drops whatever precedes the first use of a tangent. This is such a use, and never runs."""
+
+
+def _keep_whole(
+    op: OpOverload, stack: contextlib.ExitStack, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    # A trial on the fake tensors underneath leaves nothing in the trace.
+    with compat.beneath_tracing((args, kwargs)) as (fake_args, fake_kwargs), _Recorder() as recorder:
+        result = original(*fake_args, **fake_kwargs)
+    aliases = nodes.storages(result) & nodes.storages((fake_args, fake_kwargs))
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in compat.tree_leaves((args, kwargs))):
+        obstacle = "its gradient comes from the ops inside it"
+    elif compat.autocast_dtypes():
+        obstacle = "autocast applies to the ops inside it"
+    elif aliases or _may_alias(op):
+        obstacle = "it may return or write its argument"
+    else:
+        stand_in = _stand_in(op)
+        stack.enter_context(compat.kept_alive([stand_in]))
+        return stand_in(*args, **kwargs)
+    inside = f"Name an op that it calls instead ({', '.join(recorder.names)}), or wrap" if recorder.names else "Wrap"
+    raise OpNameError(
+        f"Cannot cut at {op.name()}: torch inlines it, and it cannot be kept whole here because {obstacle}. "
+        f"{inside} the call in a torch.library.custom_op and name that."
+    )
+
+
+def _may_alias(op: OpOverload) -> bool:
+    declared = any(formal.alias_info is not None for formal in compat.schema(op).returns)
+    return declared or torch.Tag.maybe_aliasing_or_mutating in op.tags
+
+
+class _Recorder(compat.TorchDispatchMode):
+    """Lists the ops that do a composite's work."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: dict[str, None] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view and func.namespace != "prim":
+            self.names[compat.schema(func).name] = None
+        return func(*args, **(kwargs or {}))
+
+
+@functools.cache
+def _stand_in(op: OpOverload) -> OpOverload:
+    name, signature = str(op).replace(".", "_"), str(compat.schema(op))
+    _library.define(name + signature[signature.index("(") :])
+    _library.impl(name, op, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{_library.ns}::{name}", lambda *args, **kw: op.decompose(*args, **kw), lib=_library)
+    stand_in = getattr(torch.ops.fxpasses_whole, name).default
+    _original_of[stand_in] = op
+    return stand_in
+
+
+def _has_named_functional_form(op: OpOverload, cuts: CutSet) -> bool:
+    """True for `add.out` when `add` is named as a whole: tracing turns the one into the other."""
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return any(cuts.names(other) and not compat.schema(other).is_mutable for other in overloads)
+
+
+def _refuse_in_place(op: OpOverload, /, *args: Any, **kwargs: Any) -> None:
+    raise OpNameError(
+        f"Cannot cut at {op.name()}: tracing replaces ATen's in-place ops with their functional forms. "
+        f"Name {compat.schema(op).name.rstrip('_')} instead."
+    )

@@ -1,0 +1,193 @@
+"""What the passes ask about a node, and how they add one. Aliasing is read from the fake tensors in meta["val"]."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxpasses.frontend import compat
+from fxpasses.frontend.compat import OpOverload
+
+if TYPE_CHECKING:
+    from fxpasses.partition import CutSet
+
+aten = torch.ops.aten
+
+FUNCTIONALIZED = (compat.auto_functionalized, compat.auto_functionalized_v2)
+UNINITIALIZED = (
+    aten.empty,
+    aten.empty_like,
+    aten.empty_permuted,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+    torch.ops.prims.empty_strided,
+    torch.ops.prims.empty_permuted,
+)
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten", "seq_nr", "custom")
+
+
+def value(argument: Any) -> Any:
+    """An argument, or a nest of them, with each node replaced by its fake value."""
+    return fx.map_arg(argument, lambda node: node.meta.get("val"))
+
+
+def storages(fake: Any) -> set[int]:
+    """The storages of the tensors in a fake value."""
+    if isinstance(fake, Tensor):
+        return {compat.storage_id(fake)}
+    return {compat.storage_id(leaf) for leaf in compat.tree_leaves(fake) if isinstance(leaf, Tensor)}
+
+
+def equal(first: Any, second: Any) -> bool:
+    """Whether two lists of sizes are equal for every value of their symbols. Adds no guard."""
+    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second))
+
+
+def same_strides(a: Tensor, b: Tensor) -> bool:
+    """Whether one tensor could stand for the other: same type, device, shape and order in memory."""
+    if (a.dtype, a.device) != (b.dtype, b.device) or {a.layout, b.layout} != {torch.strided}:
+        return False
+    strides = zip(a.shape, a.stride(), b.stride())
+    return equal(a.shape, b.shape) and all(equal([size], [1]) or equal([x], [y]) for size, x, y in strides)
+
+
+def same_elements(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are the same view of the same memory."""
+    return storages(a) == storages(b) and same_strides(a, b) and equal([a.storage_offset()], [b.storage_offset()])
+
+
+def graphs_of(gm: torch.nn.Module) -> list[fx.GraphModule]:
+    """`gm` and the bodies of its control flow."""
+    return [module for module in gm.modules() if isinstance(module, fx.GraphModule)]
+
+
+def called_op(node: fx.Node) -> Any:
+    """The node's target, seen through the wrappers that functionalization adds."""
+    if node.target in FUNCTIONALIZED:
+        return node.args[0]
+    return node.args[1] if node.target is compat.with_effects else node.target
+
+
+def is_builtin(op: OpOverload) -> bool:
+    return op.namespace in ("aten", "prims")
+
+
+def is_named(node: fx.Node, cuts: CutSet) -> bool:
+    op = called_op(node)
+    return isinstance(op, OpOverload) and cuts.names(op)
+
+
+def is_opaque(node: fx.Node, cuts: CutSet) -> bool:
+    """Whether the node runs code that may keep its arguments, or return memory of its own."""
+    if isinstance(node.target, OpOverload):
+        return not is_builtin(node.target) or cuts.names(node.target)
+    return isinstance(node.target, compat.HigherOrderOperator)
+
+
+def is_pure_op(op: Any, cuts: CutSet) -> bool:
+    """Whether a call does nothing but compute its result from its arguments."""
+    if not isinstance(op, OpOverload):
+        return getattr(op, "__module__", None) in ("_operator", "math") or op in _SIZE_FUNCTIONS
+    return (
+        is_builtin(op)
+        and not cuts.names(op)
+        and not compat.schema(op).is_mutable
+        and bool(compat.schema(op).returns)
+        and torch.Tag.nondeterministic_seeded not in op.tags
+        and compat.effect_of(op) is None
+    )
+
+
+_SIZE_FUNCTIONS = (torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sum)
+
+
+def is_pure(node: fx.Node, cuts: CutSet) -> bool:
+    # Other nodes' sizes may mention a data-dependent size without using the node that defines it.
+    return node.op == "call_function" and is_pure_op(node.target, cuts) and not node.meta.get("unbacked_bindings")
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node only gives another name to (part of) its first argument."""
+    if isinstance(node.target, OpOverload):
+        return is_builtin(node.target) and (node.target.is_view or node.target is aten._unsafe_view.default)
+    return node.target is operator.getitem
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The arguments that the node writes in place."""
+    found: list[fx.Node] = []
+    if node.target is compat.triton_kernel_wrapper_mutation:
+        fx.map_arg(node.kwargs["kwargs"], found.append)
+    elif isinstance(node.target, OpOverload) and compat.schema(node.target).is_mutable:
+        for i, formal in enumerate(compat.schema(node.target).arguments):
+            if formal.alias_info is not None and formal.alias_info.is_write:
+                fx.map_arg(node.args[i] if i < len(node.args) else node.kwargs.get(formal.name), found.append)
+    return found
+
+
+def run_fake(target: Any, args: Any, kwargs: Any, mode: Any = None) -> Any:
+    """Call `target` on fake values."""
+    fakes = (leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, compat.FakeTensor))
+    mode = mode or next((fake.fake_mode for fake in fakes), contextlib.nullcontext())
+    with mode, torch.no_grad(), compat.python_dispatcher():
+        return target(*args, **kwargs)
+
+
+def refresh_alias(node: fx.Node) -> None:
+    """Point a view's or an in-place op's fake value at its argument's storage, if a pass changed that."""
+    if node.op != "call_function" or not node.args or not isinstance(node.args[0], fx.Node):
+        return
+    source = value(node.args[0])
+    if node.target is operator.getitem:
+        if isinstance(source, (tuple, list, dict)):
+            node.meta["val"] = source[node.args[1]]  # type: ignore[index]
+    elif isinstance(value(node), (Tensor, list, tuple)) and not storages(value(node)) <= storages(source):
+        if is_view(node):
+            node.meta["val"] = run_fake(node.target, value(node.args), value(node.kwargs))
+        elif isinstance(value(node), Tensor) and node.args[0] in written_by(node):
+            if compat.schema(node.target).returns[0].alias_info is not None:  # type: ignore[arg-type]
+                node.meta["val"] = source
+
+
+def replace(node: fx.Node, by: fx.Node) -> None:
+    node.replace_all_uses_with(by)
+    node.graph.erase_node(node)
+
+
+class Builder:
+    """Adds nodes, with their fake values, before `anchor`. They carry the source line of `origin`."""
+
+    def __init__(self, anchor: fx.Node, origin: fx.Node | None = None) -> None:
+        self.anchor = anchor
+        self.meta = {key: (origin or anchor).meta[key] for key in _PROVENANCE if key in (origin or anchor).meta}
+        fakes = compat.tree_leaves(value(origin or anchor))
+        self.mode = next((fake.fake_mode for fake in fakes if isinstance(fake, compat.FakeTensor)), None)
+
+    def add(self, target: Callable[..., Any], args: Any, kwargs: Any, fake: Any) -> fx.Node:
+        """A call whose fake value is known."""
+        with self.anchor.graph.inserting_before(self.anchor):
+            node = self.anchor.graph.call_function(target, tuple(args), kwargs)
+        node.meta.update(self.meta, val=fake)
+        return node
+
+    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        return self.add(target, args, kwargs, run_fake(target, value(args), value(kwargs), self.mode))
+
+    def size(self, target: Callable[..., Any], *args: Any) -> Any:
+        """Arithmetic on sizes: a plain integer where the result is fixed, else a node."""
+        result = target(*value(args))
+        if isinstance(result, torch.SymInt) and not result.node.expr.is_number:
+            return self.add(target, args, {}, result)
+        return int(result)
+
+
+def calls(graph: fx.Graph) -> Iterator[fx.Node]:
+    """The calls that are in the graph now, skipping those erased before their turn."""
+    return (node for node in list(graph.nodes) if node.op == "call_function" and not compat.is_erased(node))

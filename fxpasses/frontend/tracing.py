@@ -1,0 +1,161 @@
+"""Run AOTAutograd on Dynamo's graph, and hand each ATen graph to the caller's compiler."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from fxpasses.frontend import compat, named_ops
+from fxpasses.frontend.graph_cache import GraphCache, TraceEntries, entries_for
+from fxpasses.frontend.masks import simplify_attention_masks
+from fxpasses.frontend.nodes import storages, value
+from fxpasses.frontend.passes import remove_redundancy
+from fxpasses.frontend.reinplace import REBUILT_OUTPUTS
+
+if TYPE_CHECKING:
+    from fxpasses.partition import CutSet
+
+Compiled = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class AtenGraph:
+    """One graph to compile. The sets hold positions among its placeholders or outputs."""
+
+    gm: fx.GraphModule
+    kind: str  # "inference", "forward" or "backward"
+    # Parameters, buffers, tensors marked static, and saved views of them. Nothing guards their addresses.
+    static_inputs: frozenset[int] = frozenset()
+    saved_inputs: frozenset[int] = frozenset()  # of a backward: the other tensors that the forward saved
+    internal_outputs: frozenset[int] = frozenset()  # of a forward: tensors whose memory only the backward sees
+
+
+def trace(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    cuts: CutSet,
+    decompositions: Mapping[Any, Callable[..., Any]],
+    compile_graph: Callable[[AtenGraph], Compiled],
+    cache: GraphCache | None = None,
+    eager_backward: bool = False,
+) -> Callable[..., Any]:
+    """The function for a Dynamo backend to return.
+
+    `compile_graph` runs outside fake mode. Its result takes one list of arguments, which it may clear, and returns a
+    list. A backward is compiled when it first runs, unless `eager_backward` is set or it has symbolic sizes.
+    """
+    if any(isinstance(argument, (list, tuple, dict)) for argument in example_inputs):  # from compiled autograd
+        again = functools.partial(trace, cuts=cuts, decompositions=decompositions, compile_graph=compile_graph)
+        return compat.flatten_graph_inputs(gm, example_inputs, again)
+
+    static: frozenset[int] = frozenset()
+    if isinstance(gm, fx.GraphModule):
+        simplify_attention_masks(gm, cuts)
+        inputs = enumerate(zip(gm.graph.find_nodes(op="placeholder"), example_inputs))
+        static = frozenset(i for i, (n, x) in inputs if compat.is_marked_static(n) or isinstance(x, torch.nn.Parameter))
+    table = {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
+    entries = cache and entries_for(cache, gm, static, table)
+    stages = _Stages(cuts, static, len(example_inputs), compile_graph, entries)
+    with named_ops.protected(cuts):
+        wrapped = compat.run_aot_autograd(
+            gm,
+            example_inputs,
+            {kind: functools.partial(stages.compile, kind) for kind in ("inference", "forward", "backward")},
+            entries=entries,
+            eager_backward=eager_backward,
+            inline_triton_ops=not any(map(compat.is_triton_op, cuts.overloads)),
+            partition_fn=stages.split,
+            decompositions=table,
+        )
+    if cache and entries:
+        if entries.error is not None:
+            raise entries.error
+        if entries.loaded and stages.first is None:
+            stages.first, stages.direct_writes = entries.loaded[0], entries.direct_writes
+            with compat.unset_fake_temporarily():
+                for compiled in entries.loaded:
+                    cache.on_load(compiled)
+    if stages.first is None or stages.direct_writes is None:
+        return wrapped
+    return _direct_call(stages.first, stages.direct_writes)
+
+
+def _direct_call(compiled: Compiled, written: tuple[int, ...]) -> Callable[..., Any]:
+    """One frame in the place of AOTAutograd's five, for the inference graphs that need none of their work."""
+    increment_version = torch.autograd.graph.increment_version
+
+    def call(*args: Any) -> Any:
+        if written:  # autograd must learn of writes that kernels make behind its back
+            increment_version([args[i] for i in written])
+        return compiled(list(args))
+
+    return call
+
+
+@dataclass
+class _Stages:
+    """AOTAutograd's callbacks for one Dynamo graph, and what the earlier ones tell the later."""
+
+    cuts: CutSet
+    static_arguments: frozenset[int]
+    argument_count: int
+    compile_graph: Callable[[AtenGraph], Compiled]
+    entries: TraceEntries | None
+    user_outputs: int = 0  # the forward's outputs after these are saved for the backward
+    saved: frozenset[str] = frozenset()
+    saved_static: frozenset[str] = frozenset()
+    first: Compiled | None = None
+    direct_writes: tuple[int, ...] | None = None
+
+    def split(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        self.user_outputs = options["num_fwd_outputs"]
+        named_ops.restore_composites(joint)
+        remove_redundancy(joint.graph, self.cuts)  # so that one value is not saved twice
+        return named_ops.split_joint_graph(joint, inputs, self.cuts, **options)
+
+    def compile(self, kind: str, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
+        named_ops.restore_composites(gm)
+        graph = self._describe_backward(gm) if kind == "backward" else self._describe_forward(gm, kind)
+        for i, node in enumerate(gm.graph.find_nodes(op="placeholder")):
+            node.meta = {**node.meta, "static": i in graph.static_inputs}  # the two passes share the old dict
+        if kind == "inference" and compat.takes_arguments_as_given(gm.graph, self.argument_count):
+            self.direct_writes = compat.direct_call_writes()
+        if self.entries:
+            self.entries.inspect(gm)
+            self.entries.direct_writes = self.direct_writes
+        with compat.unset_fake_temporarily():
+            compiled = self.compile_graph(graph)
+        if kind != "backward":
+            self.first = compiled
+        receipt = self.entries and compat.Receipt(self.entries, compiled)
+        return compat.boxed(compiled, backward=kind == "backward", receipt=receipt)
+
+    def _describe_forward(self, gm: fx.GraphModule, kind: str) -> AtenGraph:
+        inputs, output = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node()
+        static = frozenset(i for i, node in enumerate(inputs) if compat.is_static(node, self.static_arguments))
+        output.meta[REBUILT_OUTPUTS] = compat.outputs_rebuilt_from_inputs()
+        if kind == "inference":
+            return AtenGraph(gm, kind, static)
+        compat.donate_nothing()
+        outputs: Any = output.args[0]
+        saved = {
+            i: node for i, node in enumerate(outputs) if i >= self.user_outputs and isinstance(value(node), Tensor)
+        }
+        weights = storages([value(inputs[i]) for i in static])
+        visible = storages(value([inputs, outputs[: self.user_outputs]]))
+        self.saved = frozenset(node.name for node in saved.values())
+        self.saved_static = frozenset(node.name for node in saved.values() if storages(value(node)) <= weights)
+        internal = frozenset(i for i, node in saved.items() if not storages(value(node)) & visible)
+        return AtenGraph(gm, kind, static, internal_outputs=internal)
+
+    def _describe_backward(self, gm: fx.GraphModule) -> AtenGraph:
+        names = [node.name for node in gm.graph.find_nodes(op="placeholder")]
+        static = frozenset(i for i, name in enumerate(names) if name in self.saved_static)
+        saved = frozenset(i for i, name in enumerate(names) if name in self.saved)
+        return AtenGraph(gm, "backward", static, saved_inputs=saved - static)
