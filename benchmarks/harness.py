@@ -1,0 +1,113 @@
+"""What the GPU benchmarks share: their command line, their tables, and a few measurements."""
+
+from __future__ import annotations
+
+import argparse
+import fcntl
+import json
+import os
+from collections.abc import Callable, Collection, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.workers import CORES, Failure
+
+DEVICE = "cuda"
+WRONG = 3e-2  # a relative error that rounding to bfloat16 does not explain
+Row = dict[str, Any]
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", type=Path, help="write every figure to this file")
+    parser.add_argument("--patience", type=float, default=240, help="seconds that one compile may take")
+    return parser
+
+
+def add_jobs_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--jobs", type=int, default=CORES, help="compiles at a time (default: one a core)")
+
+
+def names_from(known: Collection[str]) -> Callable[[str], list[str]]:
+    """An argparse type for a comma-separated list of some of `known`."""
+
+    def parse(text: str) -> list[str]:
+        names = text.split(",")
+        if unknown := [name for name in names if name not in known]:
+            raise argparse.ArgumentTypeError(f"unknown: {', '.join(unknown)}; choose from {', '.join(known)}")
+        return names
+
+    return parse
+
+
+class Results:
+    """A run's rows, saved as they come so that a run cut short still leaves its figures."""
+
+    def __init__(self, path: Path | None) -> None:
+        if not torch.cuda.is_available():
+            raise SystemExit("This benchmark needs a CUDA device, and none is available.")
+        self.path = path
+        self.rows: list[Row] = []
+        self.failures: set[str] = set()
+        self.machine = {"card": torch.cuda.get_device_name(), "torch": version("torch"), "triton": version("triton")}
+        print("{card}, torch {torch}, triton {triton}".format(**self.machine), flush=True)
+
+    def add(self, labels: Row, figures: Row | Failure) -> Row:
+        if isinstance(figures, Failure):
+            print(f"FAILED {' '.join(map(str, labels.values()))}: {figures.summary}", flush=True)
+            if not self.failures:  # one trace is a lead; dozens would bury the table
+                print(figures.trace[-1500:], flush=True)
+            self.failures.add(figures.summary)
+            figures = {"failed": figures.summary, "trace": figures.trace}
+        self.rows.append(labels | figures)
+        if self.path:
+            self.path.write_text(json.dumps(self.machine | {"rows": self.rows}, indent=1))
+        return self.rows[-1]
+
+    @property
+    def exit_status(self) -> int:
+        return int(bool(self.failures))
+
+
+class Table:
+    """Prints its header at once and each line when it comes. A column is a title and a format for its cells."""
+
+    def __init__(self, label: str, columns: Sequence[tuple[str, str]], label_width: int = 18) -> None:
+        self.columns, self.label_width = columns, label_width
+        print()
+        self._print(label, [title for title, _ in columns])
+
+    def line(self, label: str, *cells: Any) -> None:
+        texts = ["-" if cell is None else format(cell, spec) for cell, (_, spec) in zip(cells, self.columns)]
+        self._print(label, texts)
+
+    def _print(self, label: str, texts: list[str]) -> None:
+        padded = [text.rjust(max(len(title), 7)) for text, (title, _) in zip(texts, self.columns)]
+        print(label.ljust(self.label_width), *padded, sep="  ", flush=True)
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def reserved_mib() -> float:
+    """The GPU memory that this process cannot give back."""
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved() / 2**20
+
+
+def serialize_inductor_tuning() -> None:
+    """Keeps Inductor's autotuners in different workers from timing kernels at the same moment."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    inner = benchmarker.benchmark_gpu
+
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with open(os.environ["TUNING_LOCK"], "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return inner(*args, **kwargs)
+
+    benchmarker.benchmark_gpu = locked
