@@ -1,5 +1,6 @@
 """What every test gets: a private cache, a fresh Dynamo, a seed, and the targets to run on."""
 
+import logging
 from dataclasses import dataclass, field
 
 import pytest
@@ -76,6 +77,12 @@ def _private_cache(tmp_path_factory):
 def _fresh_start():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+def pytest_configure():
+    # pytest gives a handler to each logger that does not propagate. On this one, a handler turns on torch's structured
+    # tracing, which slows every compile and buries a failure under hundreds of empty lines.
+    logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_collection_modifyitems(items):

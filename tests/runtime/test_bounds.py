@@ -148,7 +148,7 @@ def test_a_replayed_call_is_one_graph_launch_a_partition(cuda_target):
     HOST["addresses"] = []
     for _ in range(3):
         compiled(x)
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         compiled(x)
         torch.cuda.synchronize()
     names = [event.name for event in profile.events()]

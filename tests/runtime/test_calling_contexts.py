@@ -11,7 +11,8 @@ from tests.runtime.custom_ops import MIX, Block, mixed
 
 
 def test_threads_call_one_function_at_once(target):
-    compiled = target.compile(mixed, split_ops=MIX, fullgraph=True)
+    # Not `fullgraph`: Dynamo sets a process-wide flag around such a call, and racing threads leave it set.
+    compiled = target.compile(mixed, split_ops=MIX)
     inputs = torch.randn(4, CALLS, 16, device=target.device)
     compiled(inputs[0, 0])  # compiles; the recording is left for the threads to race over
     barrier = threading.Barrier(len(inputs))

@@ -17,10 +17,20 @@ from tests.runtime.custom_ops import MIX, Block
 RANKS = 2
 
 
+class TwoBuckets(Block):
+    """Its table fills a bucket of gradients, so Dynamo splits it into two graphs, as it does with a large model."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(1 << 17, 2))
+
+    def forward(self, x):
+        return super().forward(x) * self.table[0]
+
+
 def train_with_ddp(rank, target):
-    reference = Block().to(target.device)
-    # Buckets of a few bytes make Dynamo split the model into one graph a bucket, as it does with a large model.
-    model = DistributedDataParallel(copy.deepcopy(reference), bucket_cap_mb=1e-5)
+    reference = TwoBuckets().to(target.device)
+    model = DistributedDataParallel(copy.deepcopy(reference), bucket_cap_mb=1)
     compiled = target.compile(model, split_ops=MIX)
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, reference)]
     for _ in range(5):

@@ -1,0 +1,221 @@
+"""Runs PyTorch's own OpInfo samples through the backend, and holds the results to `contract`.
+
+    python -m tests.codegen.opinfo --device cuda --jobs 16 --seconds 300 --json ops.json --markdown docs/ops.md
+    python -m tests.codegen.opinfo --ops 'add,nn.functional.*_norm' --dtypes bfloat16
+
+On the CPU, kernels run in Triton's interpreter. Entries take turns, a batch of samples at a time, so a run that is cut
+short has seen them all. Everything runs in worker processes: a kernel may crash one, and importing the samples freezes
+torch's backend flags for good.
+"""
+
+import argparse
+import json
+import random
+import time
+from collections import Counter, deque
+from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatchcase
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.workers import CORES, Failure, Pool
+
+DTYPES = ["float32", "bfloat16", "int64", "bool"]
+HOW_IT_RUNS = {
+    "generated": "wholly in generated kernels",
+    "views": "as views, with nothing to launch",
+    "mixed": "in generated kernels and library calls or cuts",
+    "library": "as library calls or cuts",
+    "untested": "not at all: torch cannot trace them, or no sample finished",
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some of an entry's shuffled samples, which are compiled as one graph."""
+
+    entry: str
+    dtype: str
+    start: int
+    stop: int
+    device: str
+    seed: int
+
+
+@dataclass
+class Outcome:
+    """What came of a batch, or of all of an entry's batches."""
+
+    passed: int = 0
+    skipped: int = 0  # samples that eager rejects, or that torch.compile gets wrong with no backend at all
+    kernels: int = 0
+    cuts: int = 0
+    library_calls: set = field(default_factory=set)
+    dtypes: set = field(default_factory=set)
+    faults: list = field(default_factory=list)
+
+    def add(self, other):
+        self.passed += other.passed
+        self.skipped += other.skipped
+        self.kernels += other.kernels
+        self.cuts += other.cuts
+        self.library_calls |= other.library_calls
+        self.dtypes |= other.dtypes
+        self.faults += other.faults
+
+    @property
+    def how(self):
+        if not self.passed:
+            return "untested"
+        if self.library_calls or self.cuts:
+            return "mixed" if self.kernels else "library"
+        return "generated" if self.kernels else "views"
+
+
+def list_entries(device):
+    from tests.codegen.opinfo_worker import catalogue
+
+    return catalogue(device)
+
+
+def run_batch(batch):
+    from tests.codegen import opinfo_worker
+
+    outcome = Outcome()
+    total = opinfo_worker.run_batch(batch, outcome)
+    outcome.dtypes = {batch.dtype} if outcome.passed else set()
+    outcome.faults = [{"dtype": batch.dtype, **fault} for fault in outcome.faults]
+    return outcome, total
+
+
+def first_batches(supported, args):
+    """For each chosen entry, a queue with its first batch in each dtype."""
+    size = min(args.batch, args.samples)
+    queues = {
+        entry: deque(Batch(entry, dtype, 0, size, args.device, args.seed) for dtype in args.dtypes if dtype in dtypes)
+        for entry, dtypes in supported.items()
+        if any(fnmatchcase(entry, pattern) for pattern in args.ops)
+    }
+    entries = [entry for entry, queue in queues.items() if queue]
+    random.Random(args.seed).shuffle(entries)
+    return {entry: queues[entry] for entry in entries[: args.entries]}
+
+
+def run(args):
+    """Returns each entry's outcome, and the number of entries with samples left when time ran out."""
+    start = time.monotonic()
+    with Pool(share_caches=True) as pool:
+        workers = [pool.start() for _ in range(args.jobs)]
+        for worker in workers:
+            worker.submit(list_entries, args.device)
+        supported = [worker.result(600) for worker in workers][0]
+        if isinstance(supported, Failure):
+            raise SystemExit(f"The samples could not be loaded: {supported.summary}\n{supported.trace}")
+        waiting = first_batches(supported, args)
+        if not waiting:
+            raise SystemExit("No entry matches --ops and --dtypes.")
+
+        outcomes = {entry: Outcome() for entry in waiting}
+        unfinished, printed = set(waiting), Counter()
+        jobs, postponed = deque(queue.popleft() for queue in waiting.values()), deque()
+        finished = pool.spread(run_batch, jobs, args.jobs, args.patience, deadline=start + args.seconds)
+        for count, (batch, _, answer) in enumerate(finished, 1):
+            if isinstance(answer, Failure):
+                fault = {"dtype": batch.dtype, "kind": "crash", "call": f"batch from {batch.start}"}
+                answer = Outcome(faults=[fault | {"text": answer.summary, "trace": answer.trace}]), 0
+            outcome, total = answer
+            outcomes[batch.entry].add(outcome)
+            for fault in outcome.faults:
+                printed[batch.entry, fault["kind"]] += 1
+                if printed[batch.entry, fault["kind"]] == 1:
+                    print("{kind}: {entry}({call}) in {dtype}: {text}".format(entry=batch.entry, **fault), flush=True)
+            if count % 500 == 0:
+                print(f"{time.monotonic() - start:.0f} s: {count} batches done", flush=True)
+
+            queue, limit = waiting[batch.entry], min(total, args.samples)
+            if batch.stop < limit:
+                queue.append(replace(batch, start=batch.stop, stop=min(batch.stop + args.batch, limit)))
+            if not queue:
+                unfinished.remove(batch.entry)
+            else:  # time is better spent on the ops that we lower
+                lowered = outcomes[batch.entry].kernels or outcomes[batch.entry].faults
+                (jobs if lowered else postponed).append(queue.popleft())
+            while postponed and len(jobs) < args.jobs:
+                jobs.append(postponed.popleft())
+    return dict(sorted(outcomes.items(), key=lambda item: item[0].lower())), len(unfinished)
+
+
+def summary(outcomes):
+    counts = Counter(outcome.how for outcome in outcomes.values())
+    passed = sum(outcome.passed for outcome in outcomes.values())
+    faults = Counter(fault["kind"] for outcome in outcomes.values() for fault in outcome.faults)
+    kinds = " ({})".format(", ".join(f"{kind}: {count}" for kind, count in faults.items())) if faults else ""
+    lines = [f"Of {len(outcomes)} entries, {passed} samples match eager and {faults.total()} do not{kinds}.", ""]
+    return "\n".join(lines + [f"- {counts[how]} entries run {words}." for how, words in HOW_IT_RUNS.items()])
+
+
+def markdown(outcomes, unfinished, args):
+    where = "on a GPU" if args.device == "cuda" else "in Triton's interpreter"
+    extent = "Not every sample was run." if unfinished or args.samples < float("inf") else "Every sample was run."
+    lines = [
+        "# Ops",
+        "",
+        f"PyTorch's OpInfo samples, run through the backend {where} with torch {version('torch')} and compared with",
+        f"eager. {extent} This command writes the page:",
+        "",
+        "```sh",
+        f"python -m tests.codegen.opinfo --device {args.device} --markdown docs/ops.md",
+        "```",
+        "",
+        summary(outcomes),
+        "",
+        "| entry | runs as | dtypes | samples right | wrong | library calls |",
+        "|---|---|---|---|---|---|",
+    ]
+    for entry, outcome in outcomes.items():
+        if outcome.passed or outcome.faults:
+            dtypes = ", ".join(dtype for dtype in args.dtypes if dtype in outcome.dtypes)
+            calls = ", ".join(sorted({name.removeprefix("aten::").split(".")[0] for name in outcome.library_calls}))
+            cells = f"`{entry}`", outcome.how, dtypes, outcome.passed, len(outcome.faults), calls
+            lines.append("| {} |".format(" | ".join(map(str, cells))))
+    return "\n".join(lines) + "\n"
+
+
+def parse_arguments():
+    def names(text):
+        return text.split(",")
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--jobs", type=int, default=CORES, help="worker processes (default: one a core)")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
+    parser.add_argument("--ops", type=names, default=["*"], help="entries' names or glob patterns, with commas between")
+    parser.add_argument("--dtypes", type=names, default=DTYPES)
+    parser.add_argument("--entries", type=int, help="run only this many entries, drawn by the seed")
+    parser.add_argument("--samples", type=int, default=float("inf"), help="the most samples an entry and dtype")
+    parser.add_argument("--batch", type=int, default=4, help="samples in one compiled graph")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--patience", type=float, default=120, help="seconds that one batch may take")
+    parser.add_argument("--json", type=Path, help="write each entry's outcome, with every fault, to this file")
+    parser.add_argument("--markdown", type=Path, help="write the table of ops to this file")
+    return parser.parse_args()
+
+
+def main():
+    args = parse_arguments()
+    outcomes, unfinished = run(args)
+    print(summary(outcomes))
+    if unfinished:
+        unseen = sum(outcome == Outcome() for outcome in outcomes.values())
+        print(f"Time ran out with samples left in {unfinished} entries, {unseen} of them not begun.")
+    if args.json:
+        entries = {entry: {"how": outcome.how, **asdict(outcome)} for entry, outcome in outcomes.items()}
+        args.json.write_text(json.dumps(entries, indent=1, default=sorted))
+    if args.markdown:
+        args.markdown.write_text(markdown(outcomes, unfinished, args))
+    results = outcomes.values()
+    return int(any(outcome.faults for outcome in results) or not any(outcome.passed for outcome in results))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
