@@ -34,6 +34,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.fx.node import _side_effectful_functions
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = [
     "FakeTensor",
@@ -70,6 +72,13 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 
 def is_erased(node: fx.Node) -> bool:
     return node._erased
+
+
+def formula_to_nodes(graph: fx.Graph, formula: Any, symbols: dict[Any, fx.Node]) -> fx.Node:
+    """Add the arithmetic of a sympy formula at the graph's insertion point."""
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
+    return sympy_interp(PythonReferenceAnalysis, proxies, formula).node
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -282,9 +291,9 @@ def takes_arguments_as_given(graph: fx.Graph, count: int) -> bool:
 class Entries(Protocol):
     """Where one trace's entries are kept."""
 
-    def load(self, key: str, holds: Callable[[str | None], bool]) -> Any: ...
+    def load(self, key: str, holds: Callable[[str | None], bool]) -> tuple[Any, list[Any]] | None: ...
 
-    def save(self, key: str, guards: str | None, entry: Any) -> None: ...
+    def save(self, key: str, guards: str | None, entry: Any, compiled: list[Any]) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -295,25 +304,19 @@ class Receipt:
     compiled: Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _StoredGraph:
-    """Takes the place of Inductor's compiled graph in an entry."""
+    """Takes the place of Inductor's compiled graph in an entry. `compiled` is stored apart, and put back on loading."""
 
-    compiled: Any
-    backward: bool
-    backward_state_indices: list[int] | None
-    num_symints_saved_for_bw_: int | None
+    backward_state_indices: list[int] | None = None  # None in a forward
+    num_symints_saved_for_bw_: int | None = None
+    compiled: Any = None
 
     def load(self, example_inputs: object) -> Any:
         return self.compiled
 
     def post_compile(self, compiled: Any, config: object) -> Callable[..., Any]:
-        return boxed(compiled, backward=self.backward)
-
-
-def graphs_in(entry: Any) -> list[Any]:
-    """The compiled objects in a loaded entry, forward first."""
-    return [part.compiled for part in (entry.compiled_fw, entry.compiled_bw) if part is not None]
+        return boxed(compiled, backward=self.backward_state_indices is not None)
 
 
 _entries: ContextVar[Entries | None] = ContextVar("fxpasses_entries", default=None)
@@ -329,26 +332,29 @@ def _route_cache() -> None:
         if entries is None:
             return their_lookup(key, local, remote, args, *rest, **named)
         sizes = [size.node.hint for size in AOTAutogradCache._filter_backed_symints(args)]
-        entry = entries.load(key, lambda guards: not guards or bool(AOTAutogradCache.evaluate_guards(guards, sizes)))
-        return None if entry is None else (entry, b"")
-
-    def stored(part: Any, backward: bool) -> _StoredGraph:
-        sizes = (part.backward_state_indices, part.num_symints_saved_for_bw_) if backward else (None, None)
-        return _StoredGraph(part.fx_graph_cache_info[0].compiled, backward, *sizes)
+        found = entries.load(key, lambda guards: not guards or bool(AOTAutogradCache.evaluate_guards(guards, sizes)))
+        if found is None:
+            return None
+        entry, graphs = found
+        for part, compiled in zip((entry.compiled_fw, entry.compiled_bw), graphs):
+            part.compiled = compiled
+        return entry, b""
 
     def save(key: str, entry: Any, *rest: Any, **named: Any) -> None:
         receipt = getattr(entry.compiled_fw, "fx_graph_cache_info", [None])[0]
         if not isinstance(receipt, Receipt):
             return their_save(key, entry, *rest, **named)
+        backward = entry.compiled_bw
+        graphs = [part.fx_graph_cache_info[0].compiled for part in (entry.compiled_fw, backward) if part]
         ours = dataclasses.replace(
             entry,
-            compiled_fw=stored(entry.compiled_fw, False),
-            compiled_bw=entry.compiled_bw and stored(entry.compiled_bw, True),
+            compiled_fw=_StoredGraph(),
+            compiled_bw=backward and _StoredGraph(backward.backward_state_indices, backward.num_symints_saved_for_bw_),
             aot_joint_graph_str=None,
             aot_forward_graph_str=None,
             aot_backward_graph_str=None,
         )
-        receipt.entries.save(key, entry.guards_expr, ours)
+        receipt.entries.save(key, entry.guards_expr, ours, graphs)
 
     AOTAutogradCache._lookup = staticmethod(lookup)  # type: ignore[method-assign, assignment]
     AOTAutogradCache.save = staticmethod(save)  # type: ignore[method-assign, assignment]

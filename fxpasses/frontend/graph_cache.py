@@ -54,34 +54,39 @@ class TraceEntries:
                     log.debug("not storing the trace: it calls %s", op)
                     self.storable = False
 
-    def load(self, key: str, holds: Callable[[str | None], bool]) -> Any:
+    def load(self, key: str, holds: Callable[[str | None], bool]) -> tuple[Any, list[Any]] | None:
         try:
             for guards, data in self._variants(key).items():
                 if holds(guards):
                     with compat.real_tensors():
-                        entry, self.direct_writes = pickle.loads(data)
-                    self.loaded = compat.graphs_in(entry)
-                    return entry
+                        self.loaded, (entry, self.direct_writes) = map(pickle.loads, data)
+                    return entry, self.loaded
         except Exception as error:  # The bytes passed their checksum, so this is a bug, and torch would hide it.
             self.error = error
         return None
 
-    def save(self, key: str, guards: str | None, entry: Any) -> None:
+    def save(self, key: str, guards: str | None, entry: Any, compiled: list[Any]) -> None:
         if not self.storable:
             return
-        try:
-            with compat.real_tensors():
-                # Torch's part of an entry may hold local functions, which pickle refuses with other errors.
-                data = pickle.dumps((entry, self.direct_writes))
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            log.debug("not storing the trace: %s", error)
+        with compat.real_tensors():
+            # Torch's entry may hold local functions and the like, which pickle refuses with other errors.
+            data = _pickled(compiled), _pickled((entry, self.direct_writes), AttributeError, TypeError)
+        if None in data:
             return
         variants = [*{**self._variants(key), guards: data}.items()][-_VARIANTS:]
         self.store.put(digest(self.key, key), pickle.dumps(dict(variants)))
 
-    def _variants(self, key: str) -> dict[str | None, bytes]:
+    def _variants(self, key: str) -> dict[str | None, Any]:
         data = self.store.get(digest(self.key, key))
         return {} if data is None else pickle.loads(data)
+
+
+def _pickled(thing: object, *refusals: type[Exception]) -> bytes | None:
+    try:
+        return pickle.dumps(thing)
+    except (pickle.PicklingError, *refusals) as error:
+        log.debug("not storing the trace: %s", error)
+        return None
 
 
 def entries_for(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fxpasses.errors import FxpassesError
 from fxpasses.frontend import compat
 from fxpasses.frontend.compat import OpOverload
 
@@ -180,12 +183,35 @@ class Builder:
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         return self.add(target, args, kwargs, run_fake(target, value(args), value(kwargs), self.mode))
 
-    def size(self, target: Callable[..., Any], *args: Any) -> Any:
-        """Arithmetic on sizes: a plain integer where the result is fixed, else a node."""
-        result = target(*value(args))
-        if isinstance(result, torch.SymInt) and not result.node.expr.is_number:
-            return self.add(target, args, {}, result)
-        return int(result)
+    def size(self, number: Any) -> Any:
+        """An argument for a size: a plain integer if it is fixed, else a node that computes it from its symbols."""
+        if not isinstance(number, torch.SymInt):
+            return number
+        formula, graph = number.node.expr, self.anchor.graph
+        if formula.is_number:
+            return int(formula)
+        symbols = {symbol: self._symbol(symbol) for symbol in sorted(formula.free_symbols, key=str)}
+        node = self.anchor.prev
+        with graph.inserting_before(self.anchor):
+            result = compat.formula_to_nodes(graph, formula, symbols)
+        while (node := node.next) is not self.anchor:
+            node.meta.update(self.meta, val=node.target(*value(node.args)))  # type: ignore[operator]
+        return result
+
+    def _symbol(self, symbol: Any) -> fx.Node:
+        def is_it(size: Any) -> bool:
+            return isinstance(size, torch.SymInt) and size.node.expr == symbol
+
+        # Nearly always an input, so the search ends at once.
+        earlier = functools.partial(itertools.takewhile, lambda node: node is not self.anchor, self.anchor.graph.nodes)
+        for node in earlier():
+            if is_it(value(node)):
+                return node
+        for node in earlier():
+            for dim, size in enumerate(getattr(value(node), "shape", ())):
+                if is_it(size):
+                    return self.call(aten.sym_size.int, node, dim)
+        raise FxpassesError(f"{self.anchor.name} depends on the size {symbol}, which its graph does not define.")
 
 
 def calls(graph: fx.Graph) -> Iterator[fx.Node]:

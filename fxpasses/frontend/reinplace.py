@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from fxpasses.frontend import compat, nodes
 from fxpasses.frontend.nodes import Builder, aten, storages, value
-from fxpasses.frontend.views import clone_with_strides, storage_offset, strided_view
+from fxpasses.frontend.views import clone_with_strides, strided_view
 
 if TYPE_CHECKING:
     from fxpasses.partition import CutSet
@@ -149,15 +149,14 @@ class _Rewriter:
         self.input_of: dict[Hashable, Hashable] = {node: node for node in graph.find_nodes(op="placeholder")}
         self.foreign: set[Hashable] = set()  # versions in a constant, or in memory that an op may still use
         for node, version in self.versions.of.items():
-            producer: Any = node.args[0] if node.target is operator.getitem else node
-            if node.op == "get_attr" or (nodes.is_opaque(producer, cuts) and not _is_updated_base(node)):
+            if isinstance(value(node), Tensor) and (node.op == "get_attr" or _is_opaque_result(node, cuts)):
                 self.foreign.add(version)
 
     def run(self) -> None:
         # Decide everything first, while the graph is still the one that was analysed.
         in_place = {(node, key) for node in self.graph.nodes for key in self._decide(node)}
         starts = {
-            node: [storage_offset(Builder(node), base) for base in node.kwargs.get("_all_bases", ())]
+            node: [base.storage_offset() for base in value(node.kwargs.get("_all_bases", ()))]
             for node in self.graph.find_nodes(op="call_function", target=compat.auto_functionalized_v2)
         }
         for node in nodes.calls(self.graph):
@@ -251,9 +250,12 @@ def _mutated_bases(node: fx.Node) -> dict[Any, Any] | None:
     return dict(enumerate(bases, start=max(1, len(compat.schema(op).returns))))
 
 
-def _is_updated_base(node: fx.Node) -> bool:
-    wrapper: Any = node.args[0] if node.target is operator.getitem else None
-    return wrapper is not None and node.args[1] in (_mutated_bases(wrapper) or ())
+def _is_opaque_result(node: Any, cuts: CutSet) -> bool:
+    """Whether an op that we cannot see into returned this tensor. The new value of its argument does not count."""
+    index = None
+    while node.target is operator.getitem:
+        node, index = node.args
+    return nodes.is_opaque(node, cuts) and index not in (_mutated_bases(node) or ())
 
 
 def _clone_all(build: Builder, bases: Any) -> Any:
@@ -304,5 +306,5 @@ def _view_argument(
         return build.call(aten.slice.Tensor, bases[index], *where)
     if f"{prefix}_storage_offset" in kwargs:
         size, stride, offset = (kwargs[f"{prefix}_{part}"] for part in ("size", "stride", "storage_offset"))
-        return strided_view(build, bases[index], size, stride, build.size(operator.sub, offset, starts[index]))
+        return strided_view(build, bases[index], size, stride, value(offset) - starts[index])
     return bases[index]

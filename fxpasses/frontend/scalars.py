@@ -88,7 +88,7 @@ def _constant(gm: fx.GraphModule, build: Builder, literal: Tensor, like: Tensor)
 
 def move_scalars(graph: fx.Graph, cuts: CutSet) -> None:
     """Give the accelerator's ops their 0-d CPU operands on the device. A recording would freeze a CPU value."""
-    moved: dict[tuple[fx.Node, torch.device], fx.Node] = {}
+    moved: dict[tuple[fx.Node, torch.dtype, torch.device], fx.Node] = {}
     inputs = graph.find_nodes(op="placeholder")
     for node in nodes.calls(graph):
         result = value(node)
@@ -98,9 +98,10 @@ def move_scalars(graph: fx.Graph, cuts: CutSet) -> None:
             continue
         scalars = [operand for operand in node.all_input_nodes if operand in node.args and _is_cpu_scalar(operand)]
         for scalar in scalars:
-            key = (scalar, result.device)
+            is_cast = scalar.target in _CASTS and _is_cpu_scalar(scalar.args[0]) and nodes.is_pure(scalar, cuts)
+            key = (scalar.all_input_nodes[0] if is_cast else scalar, value(scalar).dtype, result.device)
             if key not in moved:
-                moved[key] = _move(scalar, result.device, node, inputs, cuts)
+                moved[key] = _move(*key, node, inputs, cuts)
             node.replace_input_with(scalar, moved[key])
         if result.dtype in _HALF and node.target not in _TAKE_SCALARS:
             if any(value(scalar).dtype not in _HALF for scalar in scalars):
@@ -112,15 +113,14 @@ def _is_cpu_scalar(operand: Any) -> bool:
     return isinstance(fake, Tensor) and fake.dim() == 0 and fake.device.type == "cpu"
 
 
-def _move(scalar: Any, device: torch.device, user: fx.Node, inputs: list[fx.Node], cuts: CutSet) -> fx.Node:
-    dtype = value(scalar).dtype
+def _move(
+    scalar: Any, dtype: torch.dtype, device: torch.device, user: fx.Node, inputs: list[fx.Node], cuts: CutSet
+) -> fx.Node:
+    build = Builder((inputs[-1] if scalar.op == "placeholder" else scalar).next, user)
     if scalar.target in (aten.full.default, aten.scalar_tensor.default) and nodes.is_pure(scalar, cuts):
-        kwargs = {**scalar.kwargs, "dtype": dtype, "device": device}
-        return Builder(scalar.next, user).call(scalar.target, *scalar.args, **kwargs)
-    if scalar.target in _CASTS and _is_cpu_scalar(scalar.args[0]) and nodes.is_pure(scalar, cuts):
-        scalar = scalar.args[0]
-    anchor = (inputs[-1] if scalar.op == "placeholder" else scalar).next
-    return Builder(anchor, user).call(scalar_to_device, scalar, dtype, device)
+        made = build.call(scalar.target, *scalar.args, dtype=value(scalar).dtype, device=device)
+        return made if value(made).dtype == dtype else build.call(aten._to_copy.default, made, dtype=dtype)
+    return build.call(scalar_to_device, scalar, dtype, device)
 
 
 def _compute_in_float(node: fx.Node) -> None:

@@ -81,7 +81,7 @@ def trace(
             with compat.unset_fake_temporarily():
                 for compiled in entries.loaded:
                     cache.on_load(compiled)
-    if stages.first is None or stages.direct_writes is None:
+    if stages.first is None or stages.direct_writes is None or not isinstance(gm, fx.GraphModule):
         return wrapped
     return _direct_call(stages.first, stages.direct_writes)
 

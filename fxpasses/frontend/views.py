@@ -5,11 +5,9 @@ Dynamo does not guard on an input's storage offset, so an absolute offset seen w
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, fx
 
 from fxpasses.frontend import compat
@@ -20,21 +18,12 @@ if TYPE_CHECKING:
 
 
 def strided_view(build: Builder, base: fx.Node, size: Sequence[Any], stride: Sequence[Any], start: Any) -> fx.Node:
-    """A view whose first element lies `start` elements of storage after that of `base`."""
-    if start != 0 and 0 not in size:
-        end = build.size(operator.add, start, _extent(build, size, stride))
-        base = build.call(aten.slice.Tensor, build.call(aten.as_strided.default, base, [end], [1]), 0, start, end)
+    """A view whose first element lies `start` (an int or a SymInt) elements of storage after that of `base`."""
+    if not equal([start], [0]) and 0 not in size:
+        end = build.size(start + _extent(value(size), value(stride)))
+        span = build.call(aten.as_strided.default, base, [end], [1])
+        base = build.call(aten.slice.Tensor, span, 0, build.size(start), end)
     return build.call(aten.as_strided.default, base, list(size), list(stride))
-
-
-def storage_offset(build: Builder, tensor: fx.Node) -> Any:
-    """The offset that `tensor` was traced with. Only the difference of two in one storage means anything."""
-    offset = value(tensor).storage_offset()
-    if isinstance(offset, torch.SymInt):
-        for node in tensor.graph.find_nodes(op="placeholder"):
-            if isinstance(value(node), torch.SymInt) and equal([value(node)], [offset]):
-                return node
-    return build.size(aten.sym_storage_offset.default, tensor)
 
 
 def clone_with_strides(build: Builder, base: fx.Node) -> fx.Node:
@@ -42,9 +31,8 @@ def clone_with_strides(build: Builder, base: fx.Node) -> fx.Node:
     fake = value(base)
     if compat.is_dense(fake):
         return build.call(aten.clone.default, base)
-    size = [build.size(aten.sym_size.int, base, dim) for dim in range(fake.dim())]
-    stride = [build.size(aten.sym_stride.int, base, dim) for dim in range(fake.dim())]
-    span = build.call(aten.as_strided.default, base, [_extent(build, size, stride)], [1])
+    span = build.call(aten.as_strided.default, base, [build.size(_extent(fake.shape, fake.stride()))], [1])
+    size, stride = ([build.size(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
     return build.call(aten.as_strided.default, build.call(aten.clone.default, span), size, stride)
 
 
@@ -65,17 +53,13 @@ def rebase_as_strided(graph: fx.Graph, cuts: CutSet) -> None:
         if (node.args[3] if len(node.args) > 3 else node.kwargs.get("storage_offset")) is not None:
             node.update_arg(0, roots[source])
         else:
-            build = Builder(node)
-            start = build.size(operator.sub, storage_offset(build, source), storage_offset(build, roots[source]))
-            view = strided_view(build, roots[source], node.args[1], node.args[2], start)  # type: ignore[arg-type]
+            size, stride = value(node).shape, value(node).stride()
+            build, start = Builder(node), value(source).storage_offset() - value(roots[source]).storage_offset()
+            view = strided_view(build, roots[source], [*map(build.size, size)], [*map(build.size, stride)], start)
             roots[view] = roots[source]
             replace(node, view)
 
 
-def _extent(build: Builder, size: Sequence[Any], stride: Sequence[Any]) -> Any:
+def _extent(size: Sequence[Any], stride: Sequence[Any]) -> Any:
     """How many elements of storage lie from a view's first to its last."""
-    extent = 1
-    for length, step in zip(size, stride):
-        reach = build.size(operator.mul, build.size(operator.sub, length, 1), step)
-        extent = build.size(operator.add, extent, reach)
-    return extent
+    return 1 + sum((length - 1) * step for length, step in zip(size, stride))
