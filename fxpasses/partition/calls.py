@@ -151,7 +151,7 @@ def calls_of(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tup
     if isinstance(target, OpOverloadPacket):
         fitting = [op for op in candidates if _fits(op, args, kwargs)]
     else:  # a Python function's arguments need not follow the schema
-        fitting = [op for op in candidates if _has_out(op) == (kwargs.get("out") is not None)]
+        fitting = [op for op in candidates if compat.has_out_argument(op) == (kwargs.get("out") is not None)]
     return tuple(Call(op, traits(op), args, kwargs) for op in fitting or candidates)
 
 
@@ -183,10 +183,6 @@ def is_python_operator(target: Any) -> bool:
 @functools.cache
 def _aten_packet(name: str) -> OpOverloadPacket | None:
     return compat.find_packet("aten", _RENAMED.get(name, name)) if name.isidentifier() else None
-
-
-def _has_out(op: OpOverload) -> bool:
-    return any(argument.is_out for argument in compat.schema(op).arguments)
 
 
 def _fits(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

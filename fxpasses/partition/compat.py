@@ -59,6 +59,10 @@ def unwrap_custom_op(op: object) -> object:
     return op._opoverload if isinstance(op, CustomOpDef) else op
 
 
+def has_out_argument(op: OpOverload) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether the dispatcher replaces the op with the ops that it is written in."""
     name, key = op.name(), torch._C.DispatchKey.CompositeImplicitAutograd

@@ -14,6 +14,7 @@ from fxpasses.partition.facts import UNKNOWN, Facts, attribute, is_subgraph, ten
 from fxpasses.partition.names import CutSet
 from fxpasses.partition.plan import Reason
 from fxpasses.partition.reasons import cut_reasons
+from fxpasses.partition.unionfind import UnionFind
 
 GRAPH_INPUT = -1  # the step that "makes" placeholders and attributes
 
@@ -39,26 +40,6 @@ class Step:
     after: list[int]  # earlier steps that must stay earlier
 
 
-class Aliases:
-    """Classes of values that may share memory, as a union-find."""
-
-    def __init__(self) -> None:
-        self._parent: dict[Hashable, Hashable] = {}
-
-    def find(self, key: Hashable) -> Hashable:
-        root = key
-        while root in self._parent:
-            root = self._parent[root]
-        while key in self._parent:
-            self._parent[key], key = root, self._parent[key]
-        return root
-
-    def join(self, key: Hashable, other: Hashable) -> None:
-        key, other = self.find(key), self.find(other)
-        if key != other:
-            self._parent[key] = other
-
-
 class Dataflow:
     """Steps are in program order, which always satisfies their `after` lists."""
 
@@ -72,7 +53,7 @@ class Dataflow:
         # Two views of memory: `storage_of` is what the example did, and counts bytes. `aliases` is what could
         # happen on any input, and orders reads and writes.
         self.storage_of: dict[fx.Node, Storage] = {}
-        self.aliases = Aliases()
+        self.aliases = UnionFind()
         self._shared: dict[Hashable, Storage] = {}
         self._picked_apart: dict[fx.Node, bool] = {}
 

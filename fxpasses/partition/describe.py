@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from fxpasses.partition import compat
 from fxpasses.partition.dataflow import Dataflow
 from fxpasses.partition.facts import UNKNOWN, attribute, tensors
 from fxpasses.partition.fingerprint import fingerprint, size_text
+from fxpasses.partition.matching import unused_names
 from fxpasses.partition.names import CutSet
 from fxpasses.partition.plan import NodeInfo, Partition, Plan, Reason, ValueInfo
 from fxpasses.partition.schedule import Group
@@ -51,18 +51,12 @@ def cut_into_pieces(gm: fx.GraphModule, flow: Dataflow, groups: list[Group]) -> 
 
 def describe(flow: Dataflow, pieces: list[Piece], cuts: CutSet, device: torch.device, notes: list[str]) -> Plan:
     describer = _Describer(flow, pieces)
-    unused = tuple(dict.fromkeys(entry.name for entry in cuts.entries if entry.name not in flow.facts.matched))
-    notes = notes + [
-        f"torch replaces {name} with other ops while tracing, and no node records that it came from it. If the "
-        "program does call it, name the ops that it becomes, or wrap the call in a torch.library.custom_op."
-        for name in unused
-        if any(entry.name == name and all(map(compat.is_composite, entry.overloads)) for entry in cuts.entries)
-    ]
+    unused, name_notes = unused_names(flow.graph, cuts, flow.facts)
     return Plan(
         partitions=tuple(describer.partition(position, piece) for position, piece in enumerate(pieces)),
-        unused=unused,
+        unused=tuple(unused),
         unchecked=tuple(_unchecked(flow)),
-        notes=tuple(notes),
+        notes=(*notes, *name_notes),
         inputs=tuple(describer.value(node, describer.written_after(node, -1)) for node in flow.inputs),
         outputs=tuple(describer.value(node, False) for node in flow.outputs),
         device=str(device),
@@ -151,7 +145,7 @@ def _unchecked(flow: Dataflow) -> Iterable[str]:
     if not facts.knows_input_aliasing and len(placeholders) > 1:
         written = {flow.aliases.find(node) for step in flow.steps for node in step.effects.writes}
         if any(flow.aliases.find(node) in written for node in placeholders):
-            yield "whether an input that is written overlaps another, which is assumed not to be so: pass example_inputs"
+            yield "overlap between inputs, one of which is written; none was assumed: pass example_inputs"
 
 
 def _hides_ops(node: fx.Node, opaque: bool) -> bool:

@@ -9,7 +9,7 @@ from torch import fx
 
 from fxpasses.errors import OpNameError
 from fxpasses.partition import compat
-from fxpasses.partition.calls import Call, aten, hop_name, packet_of
+from fxpasses.partition.calls import Call, aten, hop_name, packet_of, traits
 from fxpasses.partition.facts import UNKNOWN, Facts
 from fxpasses.partition.names import CutSet, Entry, op_name
 from fxpasses.partition.plan import Reason
@@ -21,6 +21,13 @@ _ATTENTION_KERNELS = aten(
     "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
     "_scaled_dot_product_fused_attention_overrideable"
 )
+# Other composite ops mostly become one whose name ends in theirs, as layer_norm becomes native_layer_norm.
+_BECOMES = {
+    ("linear", "matmul", "einsum", "tensordot"): ("mm", "::mv", "::dot"),
+    ("conv",): ("convolution",),
+    ("scaled_dot_product",): ("softmax",),
+}
+_PROVENANCE = {"source_fn_stack", "fwd_source_fn_stack", "torch_fn", "original_aten"}
 _HINT = "Remove it from the ops to split at, if it is safe to capture."
 
 
@@ -51,6 +58,38 @@ def named_reason(node: fx.Node, cuts: CutSet, facts: Facts) -> Reason | None:
     return found
 
 
+def unused_names(graph: fx.Graph, cuts: CutSet, facts: Facts) -> tuple[list[str], list[str]]:
+    """The names that no node matched, and notes on them. Raises if one was probably inlined without a trace."""
+    unused = {entry.name: entry for entry in cuts.entries if entry.name not in facts.matched}
+    notes = []
+    for name, entry in unused.items():
+        plain = [op for op in entry.overloads if not compat.has_out_argument(op)]
+        if not plain or not all(map(compat.is_composite, plain)):
+            continue
+        remedy = "wrap the call in a torch.library.custom_op and name that"
+        if remains := _possible_remains(name.partition(".")[0], graph):
+            raise OpNameError(
+                f"Cannot cut at {name}: torch replaces it with other ops while tracing, and this graph does not record "
+                f"where its nodes came from. Name what it became instead (the graph has {', '.join(remains[:5])}), "
+                f"trace with make_fx(..., pre_dispatch=True) or torch.export, or {remedy}."
+            )
+        notes.append(f"Tracing can inline {name}. No node came from it; if the program does call it, {remedy}.")
+    return list(unused), notes
+
+
+def _possible_remains(name: str, graph: fx.Graph) -> list[str]:
+    """In a graph with composite ops taken apart and no record of that, the ops that `name` may have become."""
+    nodes = [node for node in graph.nodes if isinstance(node.target, compat.OpOverload)]
+    if any(_PROVENANCE & node.meta.keys() or traits(node.target).composite for node in nodes):
+        return []
+    present = dict.fromkeys(traits(node.target).name for node in nodes)
+    if not name.startswith("aten::"):
+        return list(present)
+    stem = name.removeprefix("aten::")
+    parts = next((parts for start, parts in _BECOMES.items() if stem.startswith(start)), (stem,))
+    return [other for other in present if other.endswith(parts)]
+
+
 def _candidates(node: fx.Node, facts: Facts) -> tuple[Call, ...]:
     declared, observation = facts.declared(node), facts.observed.get(node)
     if observation is None:
@@ -69,12 +108,20 @@ def _inlined_entries(node: fx.Node, calls: tuple[Call, ...], cuts: CutSet) -> It
     if not isinstance(node.target, (compat.OpOverload, compat.HigherOrderOperator)):
         return
     decomposed = node.meta.get("original_aten")
-    if isinstance(decomposed, compat.OpOverload) and decomposed.namespace == "aten":
-        if compat.packet_name(decomposed) not in own and any(call.traits.launches for call in calls):
-            yield from cuts.by_overload.get(decomposed, ())
+    if decomposed is not node.target and (entries := cuts.by_overload.get(decomposed)):  # type: ignore[arg-type]
+        launches = any(call.traits.launches for call in calls)
+        if launches and compat.packet_name(entries[0].overloads[0]) not in own:
+            if entries[0].name.startswith("aten::") and not _was_kept_whole(entries, node.graph):
+                yield from entries
     for name, entries in cuts.inlinable.items():
-        if name not in own and _was_traced_from(node, name):
+        if name not in own and _was_traced_from(node, name) and not _was_kept_whole(entries, node.graph):
             yield from entries
+
+
+def _was_kept_whole(entries: list[Entry], graph: fx.Graph) -> bool:
+    """Then other nodes from the same call, such as autocast's casts, are not parts of the op."""
+    overloads = (op for entry in entries for op in entry.overloads)
+    return any(graph.find_nodes(op="call_function", target=op, sort=False) for op in overloads)
 
 
 def _was_traced_from(node: fx.Node, name: str) -> bool:

@@ -65,7 +65,8 @@ class CutSet:
         """By packet name, the entries that tracing may replace with other ops."""
         table: dict[str, list[Entry]] = {}
         for entry in self.entries:
-            if any(map(_may_be_inlined, entry.overloads)):
+            is_aten_packet = entry.name.startswith("aten::") and "." not in entry.name  # decomposed, or made functional
+            if is_aten_packet or any(compat.is_composite(op) or compat.is_triton_op(op) for op in entry.overloads):
                 table.setdefault(compat.packet_name(entry.overloads[0]), []).append(entry)
         return table
 
@@ -109,15 +110,6 @@ def op_name(target: Any) -> str:
     module = (getattr(target, "__module__", None) or "").lstrip("_")
     name = getattr(target, "__name__", type(target).__name__)
     return f"{module}.{name}" if module else name
-
-
-def _may_be_inlined(op: OpOverload) -> bool:
-    functionalized = op.namespace == "aten" and compat.schema(op).is_mutable and not _has_out_argument(op)
-    return functionalized or compat.is_composite(op) or compat.is_triton_op(op)
-
-
-def _has_out_argument(op: OpOverload) -> bool:
-    return any(argument.is_out for argument in compat.schema(op).arguments)
 
 
 def _resolve(item: Any) -> Entry:

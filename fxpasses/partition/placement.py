@@ -7,15 +7,11 @@ into two halves that are solved on their own, and each step takes part in only l
 
 from __future__ import annotations
 
-from collections import defaultdict
+from fxpasses.partition.dataflow import GRAPH_INPUT, Dataflow, Step, Storage
+from fxpasses.partition.mincut import EARLY, FORBIDDEN, LATE, Cutter, Edge
 
-from fxpasses.partition.dataflow import GRAPH_INPUT, Aliases, Dataflow, Step, Storage
-
-_EARLY, _LATE = -1, -2  # the source and the sink
 # Three ranks of cost, each out of reach of any sum of the next: bytes, moving a kernel, moving a view.
 _PER_BYTE, _PER_KERNEL, _PER_VIEW = 2**64, 2**32, 1
-
-_Edge = tuple[int, int, int | None]  # paid if its start is early and its end late; None forbids that
 
 
 def place(flow: Dataflow, low: list[int], high: list[int], preferred: list[int]) -> list[int]:
@@ -31,7 +27,7 @@ def place(flow: Dataflow, low: list[int], high: list[int], preferred: list[int])
 class _Placer:
     def __init__(self, flow: Dataflow, movable: list[Step], low: list[int], high: list[int], preferred: list[int]):
         self.low, self.high, self.preferred = low, high, preferred
-        self.solved: dict[tuple[_Edge, ...], set[int]] = {}  # repeated layers pose the same problem
+        self.cutter = Cutter()
         self.touched: dict[int, list[Storage]] = {}
         self.needed_until: dict[Storage, int] = {}  # the stage that a storage must reach, wherever the rest goes
         for step in movable:
@@ -51,7 +47,7 @@ class _Placer:
             return
         boundary = (first + last) // 2
         open_steps = [step for step in steps if low[step.index] <= boundary < high[step.index]]
-        early = self.early_side(self.network(open_steps, boundary))
+        _, early = self.cutter.cut(self.network(open_steps, boundary))
         for step in open_steps:
             if step.index in early:
                 high[step.index] = boundary
@@ -62,63 +58,30 @@ class _Placer:
         self.solve([step for step in steps if high[step.index] <= boundary], first, boundary)
         self.solve([step for step in steps if low[step.index] > boundary], boundary + 1, last)
 
-    def network(self, steps: list[Step], boundary: int) -> list[_Edge]:
-        edges: list[_Edge] = []
+    def network(self, steps: list[Step], boundary: int) -> list[Edge]:
+        edges: list[Edge] = []
         undecided = {step.index for step in steps}
         users: dict[Storage, list[int]] = {}
         for step in steps:
             index = step.index
             tie = _PER_KERNEL if step.effects.launches else _PER_VIEW
-            edges.append((_EARLY, index, tie) if self.preferred[index] <= boundary else (index, _LATE, tie))
-            edges += [(index, earlier, None) for earlier in step.after if earlier in undecided]
+            edges.append((EARLY, index, tie) if self.preferred[index] <= boundary else (index, LATE, tie))
+            edges += [(index, earlier, FORBIDDEN) for earlier in step.after if earlier in undecided]
             for storage in self.touched[index]:
-                users.setdefault(storage, []).extend([index] if storage.maker != index else [])
+                indices = users.setdefault(storage, [])
+                if storage.maker != index:
+                    indices.append(index)
         for joint, (storage, indices) in enumerate(users.items(), start=len(self.low)):
-            maker, cost = storage.maker if storage.maker in undecided else _EARLY, storage.nbytes * _PER_BYTE
+            maker, cost = storage.maker if storage.maker in undecided else EARLY, storage.nbytes * _PER_BYTE
             if self.needed_until[storage] > boundary:
-                if maker != _EARLY:
-                    edges.append((maker, _LATE, cost))
+                if maker != EARLY:
+                    edges.append((maker, LATE, cost))
             elif len(indices) == 1:
                 edges.append((maker, indices[0], cost))
             elif indices:  # through a joint, so that it is paid for once however many users are late
                 edges.append((maker, joint, cost))
-                edges += [(joint, index, None) for index in indices]
+                edges += [(joint, index, FORBIDDEN) for index in indices]
         return edges
-
-    def early_side(self, edges: list[_Edge]) -> set[int]:
-        """The source side of a minimum cut, found for each connected part on its own."""
-        parts = Aliases()
-        for start, end, _ in edges:
-            if start >= 0 and end >= 0:
-                parts.join(start, end)
-        by_part = defaultdict(list)
-        for edge in edges:
-            by_part[parts.find(max(edge[0], edge[1]))].append(edge)
-        early: set[int] = set()
-        for part in by_part.values():
-            if all(start != _EARLY for start, _, _ in part):
-                continue
-            number = {_EARLY: 0, _LATE: 1}
-            shape = tuple((number.setdefault(a, len(number)), number.setdefault(b, len(number)), c) for a, b, c in part)
-            if shape not in self.solved:
-                self.solved[shape] = _minimum_cut(shape, len(number))
-            early.update(vertex for vertex, local in number.items() if local in self.solved[shape])
-        return early
-
-
-def _minimum_cut(edges: tuple[_Edge, ...], size: int) -> set[int]:
-    """The vertices on the side of vertex 0, when it is cut from vertex 1."""
-    if all(end != 1 for _, end, _ in edges):
-        return set(range(size)) - {1}
-    import networkx  # takes a while to import, and many graphs never get here
-
-    network = networkx.DiGraph()
-    forbidden = 1 + sum(cost or 0 for _, _, cost in edges)
-    for start, end, cost in edges:
-        earlier = network.get_edge_data(start, end, {"capacity": 0})["capacity"]
-        network.add_edge(start, end, capacity=earlier + (forbidden if cost is None else cost))
-    _, (early, _) = networkx.minimum_cut(network, 0, 1, flow_func=networkx.algorithms.flow.boykov_kolmogorov)
-    return set(early)
 
 
 def _belongs_with_consumer(step: Step, flow: Dataflow) -> bool:

@@ -119,7 +119,7 @@ def _value_finding(node: fx.Node, device: torch.device, facts: Facts) -> _Findin
         if summary.foreign:
             kind = "rng_state" if summary.foreign == "Generator" else "object"
             return kind, f"{label(node)} involves a {summary.foreign}, which is not a tensor"
-        if not summary.strided:
+        if not summary.strided or (not summary.devices and any(map(hazards.makes_sparse, facts.calls(involved)))):
             return "sparse", f"{label(node)} involves a tensor that is not strided"
         if summary.unbacked or (involved is not node and not summary.devices and _is_read_scalar(involved, facts)):
             return "data_dependent", f"{label(node)} involves a size or a number that depends on the data"

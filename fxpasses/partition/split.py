@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +21,19 @@ from fxpasses.partition.schedule import schedule
 from fxpasses.partition.verify import verify
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The pass makes many objects and almost no garbage, so each collection would scan the heap for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def apply_partition_pass(
     gm: fx.GraphModule | torch.export.ExportedProgram, ops: Any = None, *, example_inputs: Sequence[Any] | None = None
 ) -> fx.GraphModule:
@@ -82,6 +97,9 @@ def _build(gm: fx.GraphModule, flow: Dataflow, pieces: list[Piece]) -> fx.GraphM
     split.graph = graph  # before the submodules are added, or torch would generate their code a second time
     for piece in pieces:
         split.add_module(piece.name, _submodule(gm, flow, piece))
+    if gm.graph.find_nodes(op="call_module", sort=False):
+        split.register_state_dict_post_hook(_drop_repeated_keys)
+        split.register_load_state_dict_post_hook(_excuse_repeated_keys)
     return split
 
 
@@ -95,12 +113,22 @@ def _submodule(gm: fx.GraphModule, flow: Dataflow, piece: Piece) -> fx.GraphModu
     for node in (*dict.fromkeys(subgraphs), *piece.nodes):
         copies[node] = _copy(node, graph, copies, flow.facts)
     graph.output(tuple(copies[node] for node in piece.outputs))
-    module = fx.GraphModule(gm, graph, class_name=piece.name)
-    # The top module owns the user's modules. Owning them here too would put each in `state_dict` twice.
-    for root in {str(node.target).partition(".")[0] for node in piece.nodes if node.op == "call_module"}:
-        delattr(module, root)
-        vars(module)[root] = getattr(gm, root)
-    return module
+    return fx.GraphModule(gm, graph, class_name=piece.name)
+
+
+# A module that a partition calls is a child of both the partition and the top module. These two hooks leave it in
+# `state_dict` once, under its original name, so that checkpoints load into the original and the split alike.
+
+
+def _drop_repeated_keys(split: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    repeated = tuple(f"{prefix}{partition.name}." for partition in split.plan.partitions)
+    for key in [key for key in state if key.startswith(repeated)]:
+        del state[key]
+
+
+def _excuse_repeated_keys(split: Any, incompatible: Any) -> None:
+    names = {partition.name for partition in split.plan.partitions}
+    incompatible.missing_keys[:] = [key for key in incompatible.missing_keys if names.isdisjoint(key.split("."))]
 
 
 def _copy(node: fx.Node, graph: fx.Graph, copies: dict[fx.Node, fx.Node], facts: Facts) -> fx.Node:
