@@ -13,9 +13,9 @@ import torch
 from torch import fx
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
-from torch._dynamo.utils import flatten_graph_inputs
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import config as aot_config
-from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd import autograd_cache, descriptors
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import OutputType, SerializableAOTDispatchCompiler
 from torch._functorch.aot_autograd import aot_module_simplified
@@ -109,12 +109,18 @@ def autocast_dtypes() -> dict[str, torch.dtype]:
     return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
 
 
-def attention_settings() -> tuple[object, ...]:
-    """What decides which kernel scaled_dot_product_attention is traced into."""
-    cuda = torch.backends.cuda
-    kernels = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-    math = cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()
-    return kernels, math, torch._C._get_sdp_priority_order()
+def tracing_settings() -> list[object]:
+    """The global state that AOTAutograd's result depends on."""
+    cuda, shape_env = torch.backends.cuda, TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    return [
+        *(torch.__version__, torch.version.git_version, torch.get_default_dtype(), autocast_dtypes()),
+        *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()),
+        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        *(cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
+        *(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, torch.compiler.config.cache_key_tag),
+        *(torch._dynamo.config.specialize_float, shape_env and shape_env.settings),
+        *(setting for _, setting in sorted(aot_config.get_config_copy().items())),
+    ]
 
 
 # Stepping in while AOTAutograd traces. These tables are read only by tracers, so eager code sees no change.
@@ -189,6 +195,7 @@ def run_aot_autograd(
         "bundled_autograd_cache": False,
         "force_autograd_cache": False,
     }
+    counters["aot_autograd"]["total"] += 1  # DDP's optimizer learns from this that the first call will be a fake one
     token = _entries.set(entries)
     try:
         with aot_config.patch(settings):
@@ -285,15 +292,32 @@ def takes_arguments_as_given(graph: fx.Graph, count: int) -> bool:
     return plain_outputs and inputs == [descriptors.PlainAOTInput(i) for i in range(count)]
 
 
-# AOTAutogradCache. Torch computes its key and builds its entry; only the reading and writing become ours.
+# AOTAutogradCache. Torch builds an entry and rebuilds a function from it. The key and the storage are ours: its
+# own key would import Inductor's lowerings and hash all of their source, which takes over a second.
 
 
 class Entries(Protocol):
     """Where one trace's entries are kept."""
 
-    def load(self, key: str, holds: Callable[[str | None], bool]) -> tuple[Any, list[Any]] | None: ...
+    def load(self, holds: Callable[[str | None], bool]) -> tuple[Any, list[Any]] | None: ...
 
-    def save(self, key: str, guards: str | None, entry: Any, compiled: list[Any]) -> None: ...
+    def save(self, guards: str | None, entry: Any, compiled: list[Any]) -> None: ...
+
+
+def is_described_by_its_code(gm: fx.GraphModule) -> bool:
+    """False if tracing `gm` runs Python of the user's that its printed code only names."""
+    hooks = hasattr(gm, "saved_tensors_hooks_pack_0") or gm.meta.get("_checkpoint_context_fn") is not None
+    if hooks or any(node.op == "call_module" or node.meta.get("is_wrapped") for node in gm.graph.nodes):
+        return False
+    try:
+        autograd_cache.check_cacheable(gm)
+    except autograd_cache.BypassAOTAutogradCache:
+        return False
+    return True
+
+
+def mutates_inputs() -> bool:
+    return any(info.mutates_data or info.mutates_metadata for info in _metadata().input_info)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -324,15 +348,19 @@ _entries: ContextVar[Entries | None] = ContextVar("fxpasses_entries", default=No
 
 @functools.cache
 def _route_cache() -> None:
-    """Wrap the cache's two ends, once. Every call that is not for one of our graphs passes straight through."""
+    """Wrap the cache's three steps, once. Every call that is not for one of our graphs passes straight through."""
     their_lookup, their_save = AOTAutogradCache._lookup, AOTAutogradCache.save
+    their_key = autograd_cache.autograd_cache_key
+
+    def make_key(*args: Any, **named: Any) -> tuple[str, list[str]]:
+        return their_key(*args, **named) if _entries.get() is None else ("fxpasses", [])
 
     def lookup(key: str, local: bool, remote: bool, args: Any, *rest: Any, **named: Any) -> Any:
         entries = _entries.get()
         if entries is None:
             return their_lookup(key, local, remote, args, *rest, **named)
         sizes = [size.node.hint for size in AOTAutogradCache._filter_backed_symints(args)]
-        found = entries.load(key, lambda guards: not guards or bool(AOTAutogradCache.evaluate_guards(guards, sizes)))
+        found = entries.load(lambda guards: not guards or bool(AOTAutogradCache.evaluate_guards(guards, sizes)))
         if found is None:
             return None
         entry, graphs = found
@@ -354,7 +382,8 @@ def _route_cache() -> None:
             aot_forward_graph_str=None,
             aot_backward_graph_str=None,
         )
-        receipt.entries.save(key, entry.guards_expr, ours, graphs)
+        receipt.entries.save(entry.guards_expr, ours, graphs)
 
+    autograd_cache.autograd_cache_key = make_key
     AOTAutogradCache._lookup = staticmethod(lookup)  # type: ignore[method-assign, assignment]
     AOTAutogradCache.save = staticmethod(save)  # type: ignore[method-assign, assignment]

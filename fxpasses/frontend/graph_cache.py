@@ -1,7 +1,7 @@
 """Keep whole traces on disk, so that a second process skips AOTAutograd.
 
-Torch's own key covers Dynamo's graph, its inputs and torch's settings. What it overlooks is added here, and a graph
-that depends on something with no key is not stored.
+The key is Dynamo's graph with its inputs and constants, and torch's settings. A graph that depends on something
+with no key is not stored.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import operator
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,8 +37,8 @@ class GraphCache:
 class TraceEntries:
     """The stored traces of one Dynamo graph."""
 
-    def __init__(self, store: Store, key: str, keyed_ops: frozenset[OpOverload]) -> None:
-        self.store, self.key, self.keyed_ops = store, key, keyed_ops
+    def __init__(self, store: Store, key: str, keyed_ops: frozenset[OpOverload], inputs_alias: bool) -> None:
+        self.store, self.key, self.keyed_ops, self.inputs_alias = store, key, keyed_ops, inputs_alias
         self.storable = True
         self.direct_writes: tuple[int, ...] | None = None
         self.loaded: list[Any] = []
@@ -46,6 +46,9 @@ class TraceEntries:
 
     def inspect(self, gm: fx.GraphModule) -> None:
         """Refuse to store an ATen graph that holds more than the key has seen."""
+        # Tracing guards on whether such inputs overlap, and a loaded entry would not.
+        if self.inputs_alias and compat.mutates_inputs():
+            self.storable = False
         for module in nodes.graphs_of(gm):
             for op in map(nodes.called_op, module.graph.nodes):
                 unseen = isinstance(op, OpOverload) and not nodes.is_builtin(op) and op not in self.keyed_ops
@@ -54,9 +57,9 @@ class TraceEntries:
                     log.debug("not storing the trace: it calls %s", op)
                     self.storable = False
 
-    def load(self, key: str, holds: Callable[[str | None], bool]) -> tuple[Any, list[Any]] | None:
+    def load(self, holds: Callable[[str | None], bool]) -> tuple[Any, list[Any]] | None:
         try:
-            for guards, data in self._variants(key).items():
+            for guards, data in self._variants().items():
                 if holds(guards):
                     with compat.real_tensors():
                         self.loaded, (entry, self.direct_writes) = map(pickle.loads, data)
@@ -65,7 +68,7 @@ class TraceEntries:
             self.error = error
         return None
 
-    def save(self, key: str, guards: str | None, entry: Any, compiled: list[Any]) -> None:
+    def save(self, guards: str | None, entry: Any, compiled: list[Any]) -> None:
         if not self.storable:
             return
         with compat.real_tensors():
@@ -73,11 +76,11 @@ class TraceEntries:
             data = _pickled(compiled), _pickled((entry, self.direct_writes), AttributeError, TypeError)
         if None in data:
             return
-        variants = [*{**self._variants(key), guards: data}.items()][-_VARIANTS:]
-        self.store.put(digest(self.key, key), pickle.dumps(dict(variants)))
+        variants = [*{**self._variants(), guards: data}.items()][-_VARIANTS:]
+        self.store.put(self.key, pickle.dumps(dict(variants)))
 
-    def _variants(self, key: str) -> dict[str | None, Any]:
-        data = self.store.get(digest(self.key, key))
+    def _variants(self) -> dict[str | None, Any]:
+        data = self.store.get(self.key)
         return {} if data is None else pickle.loads(data)
 
 
@@ -90,42 +93,57 @@ def _pickled(thing: object, *refusals: type[Exception]) -> bytes | None:
 
 
 def entries_for(
-    cache: GraphCache, gm: fx.GraphModule, static: frozenset[int], decompositions: Mapping[Any, Any]
+    cache: GraphCache, gm: fx.GraphModule, inputs: Sequence[Any], decompositions: Mapping[Any, Any], *extra: object
 ) -> TraceEntries | None:
     """Where the traces of Dynamo's graph `gm` are kept, or None if no key could tell when they are stale."""
-    parts: list[object] = [
-        cache.key,
-        sorted(static),
-        sorted(map(str, decompositions)),
-        compat.autocast_dtypes(),
-        compat.attention_settings(),
-        (torch.get_default_dtype(), torch.is_inference_mode_enabled(), torch.backends.cudnn.enabled),
-    ]
-    keyed_ops = set()
-    for module in nodes.graphs_of(gm):
-        inputs = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-        for node in module.graph.nodes:
-            if node.op == "call_module":
-                return None  # the module's code is not in the graph
-            if node.op == "get_attr":
-                constant = operator.attrgetter(node.target)(module)
-                if isinstance(constant, Tensor) and id(constant) not in inputs:
-                    if type(constant) is not Tensor or constant.layout != torch.strided or constant.is_meta:
-                        return None
-                    with compat.real_tensors():
-                        parts.append(constant.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
-            for op in _custom_ops(node.target):
-                results = compat.tree_leaves(node.meta.get("example_value"))
-                # These run Python of the user's during the trace: a body, a cast rule or an autograd formula.
-                if compat.is_composite(op) or op in decompositions or compat.has_autocast_rule(op):
-                    return None
-                if any(getattr(result, "requires_grad", False) for result in results):
-                    return None
-                # Dynamo has just run the fake implementation, so that is keyed by what it returned.
-                parts += [str(compat.schema(op)), sorted(map(str, op.tags)), compat.effect_of(op)]
-                parts += map(_describe, results)
-                keyed_ops.add(op)
-    return TraceEntries(cache.store, digest(*parts), frozenset(keyed_ops))
+    settings, keyed_ops = compat.tracing_settings(), set()
+    # Dynamo's fake inputs have the symbolic sizes. The placeholders of a part of its graph may lack them.
+    fakes = [node.meta.get("example_value", x) for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs)]
+    first_seen: dict[int, int] = {}
+    owners = [first_seen.setdefault(min(nodes.storages(fake), default=-i), i) for i, fake in enumerate(fakes)]
+    parts = [cache.key, extra, settings, sorted(map(str, decompositions)), owners]
+    try:
+        if any(map(callable, settings)):
+            raise _NoKey("a setting of torch's is a function")
+        parts += map(_describe, (*fakes, *gm.parameters(), *gm.buffers()))
+        for module in nodes.graphs_of(gm):
+            if not compat.is_described_by_its_code(module):
+                raise _NoKey("it calls a function whose body is not in the graph")
+            parts.append(module.code)
+            for node in module.graph.nodes:
+                parts += [node.meta.get("custom"), *_constant_parts(module, node)]
+                for op in _custom_ops(node.target):
+                    parts += _custom_op_parts(op, node, decompositions)
+                    keyed_ops.add(op)
+    except _NoKey as reason:
+        log.debug("not caching the trace: %s", reason)
+        return None
+    return TraceEntries(cache.store, digest(*parts), frozenset(keyed_ops), len(first_seen) < len(fakes))
+
+
+class _NoKey(Exception):
+    """The trace depends on something that could change unnoticed."""
+
+
+def _constant_parts(module: fx.GraphModule, node: fx.Node) -> list[object]:
+    constant = operator.attrgetter(str(node.target))(module) if node.op == "get_attr" else None
+    # A module's parameters and buffers become inputs, and a graph has a turn of its own.
+    if constant is None or isinstance(constant, (fx.GraphModule, torch.nn.Parameter)):
+        return []
+    if type(constant) is not Tensor or constant.layout != torch.strided or constant.is_meta:
+        raise _NoKey(f"it holds a constant {type(constant).__name__}")
+    with compat.real_tensors():
+        flat = torch.empty(constant.numel(), dtype=constant.dtype, device="cpu").copy_(constant.detach().flatten())
+        return [_describe(constant), flat.view(torch.uint8).numpy().tobytes()]
+
+
+def _custom_op_parts(op: OpOverload, node: fx.Node, decompositions: Mapping[Any, Any]) -> list[object]:
+    results = compat.tree_leaves(node.meta.get("example_value"))
+    inlined = compat.is_composite(op) or compat.is_triton_op(op) or op in decompositions
+    if inlined or compat.has_autocast_rule(op) or any(getattr(result, "requires_grad", False) for result in results):
+        raise _NoKey(f"tracing runs the body, autocast rule or autograd formula of {op}")
+    # Dynamo has just run the fake implementation, so that is keyed by what it returned.
+    return [str(compat.schema(op)), sorted(map(str, op.tags)), compat.effect_of(op), *map(_describe, results)]
 
 
 def _custom_ops(target: Any) -> list[OpOverload]:
@@ -134,8 +152,10 @@ def _custom_ops(target: Any) -> list[OpOverload]:
     return [target] if isinstance(target, OpOverload) and not nodes.is_builtin(target) else []
 
 
-def _describe(fake: Any) -> object:
-    if not isinstance(fake, Tensor):
-        return fake
-    place = (fake.stride(), fake.storage_offset()) if fake.layout == torch.strided else fake.layout
-    return fake.dtype, fake.device, fake.shape, place
+def _describe(x: Any) -> object:
+    if x is None or isinstance(x, (int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return x
+    if type(x) not in (Tensor, torch.nn.Parameter, compat.FakeTensor) or x.layout != torch.strided:
+        raise _NoKey(f"it handles a {type(x).__name__} that is not a plain strided tensor")
+    flags = x.requires_grad, x.is_leaf, x.is_conj(), x.is_neg()
+    return x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), flags

@@ -143,11 +143,18 @@ def _cat(given: dict[str, Any], result: Tensor, formula_of: Callable[[Tensor], F
 
 
 def _index(given: dict[str, Any], result: Tensor, formula_of: Callable[[Tensor], Formula]) -> Formula:
-    """Any choice of elements from a tensor that holds one number everywhere."""
-    anywhere = formula_of(given["self"])([sympy.Dummy(integer=True, nonnegative=True) for _ in given["self"].shape])
-    if not isinstance(anywhere, Choice) or anywhere.test != 0:
+    """A tensor indexed in every dimension, by positions that never count from the end."""
+    source, indices = formula_of(given["self"]), given["indices"]
+    if len(indices) != given["self"].dim() or any(x is None for x in indices):
         raise Unprovable
-    return lambda index: anywhere
+
+    def gathered(index: Sequence[Any]) -> Any:
+        place = [sympy.expand(_integer(formula_of(x)(_broadcast(index, x.shape)))) for x in indices]
+        if not all(position.is_nonnegative for position in place):
+            raise Unprovable
+        return source(place)
+
+    return gathered
 
 
 def _pointwise(op: Any, operands: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:

@@ -60,7 +60,7 @@ def trace(
         inputs = enumerate(zip(gm.graph.find_nodes(op="placeholder"), example_inputs))
         static = frozenset(i for i, (n, x) in inputs if compat.is_marked_static(n) or isinstance(x, torch.nn.Parameter))
     table = {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
-    entries = cache and entries_for(cache, gm, static, table)
+    entries = cache and entries_for(cache, gm, example_inputs, table, sorted(static))
     stages = _Stages(cuts, static, len(example_inputs), compile_graph, entries)
     with named_ops.protected(cuts):
         wrapped = compat.run_aot_autograd(
