@@ -49,16 +49,16 @@ class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.RMSNorm(WIDTH, eps=1e-5), nn.RMSNorm(WIDTH, eps=1e-5)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
+        self.qkv, self.proj = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
         self.gate_up, self.down = nn.Linear(WIDTH, 2 * HIDDEN, bias=False), nn.Linear(HIDDEN, WIDTH, bias=False)
         self.cache = nn.Buffer(torch.zeros(2, 1, HEADS, MAX_LENGTH, HEAD_WIDTH))
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(1, (3, HEADS, HEAD_WIDTH)).unbind(1)
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        attended = torch.empty_like(q)
-        attention(q, k, v, self.cache, attended)
-        x = x + self.out(attended.flatten(1))
+        out = torch.empty_like(q)
+        attention(q, k, v, self.cache, out)
+        x = x + self.proj(out.flatten(1))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * up)
 

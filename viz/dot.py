@@ -62,6 +62,7 @@ def statements(scene: Scene) -> list[str]:
     ]
     for graph in scene.graphs:
         lines += _item(graph)
+    lines += [f"{{rank=same {left} {right}}}" for left, right in scene.level]
     lines += map(_arrow, scene.arrows)
     return [f"\t{line}\n" for line in lines]
 

@@ -14,12 +14,19 @@ from fxpasses.viz.graphs import Graph
 from fxpasses.viz.text import clip, plural, short_op, size, tally, times, value_type, visible
 
 if TYPE_CHECKING:
-    from fxpasses.partition.plan import NodeInfo, Partition, ValueInfo
+    from fxpasses.partition.plan import NodeInfo, Partition, Reason, ValueInfo
 
 # These bounds keep a diagram as narrow as a page. The HTML page has the whole text.
-_WIDTH = 64
+_WIDTH = 60
+_CODE_WIDTH = 48  # its letters are wider
 _MAX_REASONS = 3
 _MAX_TENSORS = 4
+
+# So common that in a count of a partition's ops they would crowd out those that do the work.
+_PLUMBING = frozenset(
+    "alias detach expand getitem permute select slice split split_with_sizes squeeze t transpose unsqueeze view "
+    "_unsafe_view".split()
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,12 @@ def graph_title(graph: Graph, number: int | None) -> Label:
     name = f"{graph.kind} graph".capitalize() if graph.kind else "Plan"
     captured = plural(sum(p.capturable for p in partitions), "capturable partition")
     facts = f"{captured} and {plural(sum(bool(p.reasons) for p in partitions), 'cut')} on {graph.device}"
-    return ((Span(name if number is None else f"{number}. {name}", "heading"),), (Span(facts, "muted"),))
+    if number is None:
+        return ((Span(name, "heading"),), (Span(facts, "muted"),))
+    # Among the graphs that Dynamo broke a model into, only the source tells one from another.
+    start = next((node.source for p in partitions for node in p.nodes if node.source), None)
+    origin = _wrap(f"from {start}", "muted", lines=1) if start and graph.kind != "backward" else ()
+    return ((Span(f"{number}. {name}", "heading"),), (Span(facts, "muted"),), *origin)
 
 
 def repeat_title(count: int, chained: bool) -> Label:
@@ -64,26 +76,31 @@ def partition_title(partition: Partition) -> Label:
 def partition_body(partition: Partition, code: PartitionCode | None) -> Label:
     """What a partition does, in a few lines."""
     if code is None or not code.steps:
-        return _wrap(tally((short_op(node.op) for node in partition.nodes), 8), "plain", lines=3)
+        ops = [short_op(node.op) for node in partition.nodes]
+        return _wrap(tally([op for op in ops if op not in _PLUMBING] or ops, 100), "plain", lines=3)
     kernels = [step.kernel for step in code.steps if step.kernel]
     calls = [short_op(step.name) for step in code.steps if not step.kernel]
     templates = tally(kernel.template for kernel in kernels if kernel.template)
     label: Label = ((Span(plural(len(kernels), "generated kernel")), Span(templates, "template")),)
     if calls:
-        label += _wrap(f"{plural(len(calls), 'library call')}: {tally(calls, 4)}", "plain")
+        label += _wrap(f"{plural(len(calls), 'library call')}: {tally(calls, _WIDTH)}", "plain")
     return label
 
 
 def cut(partition: Partition, count: int) -> Label:
     ops = [short_op(node.op) for node in partition.nodes]
-    ops = [op for op in ops if not op.endswith("getitem")] or ops
-    label: Label = ((Span(clip(tally(ops, 3), _WIDTH), "name"), _count(count)),)
+    ops = list(dict.fromkeys(op for op in ops if op != "getitem")) or ops
+    label: Label = ((Span(clip(tally(ops, _CODE_WIDTH), _WIDTH), "name"), _count(count)),)
     if not partition.reasons:
-        return (*label, (Span("only views and sizes: nothing to launch", "muted"),))
-    reasons = list(dict.fromkeys((reason.detail, reason.source) for reason in partition.reasons))
-    for detail, source in reasons[:_MAX_REASONS]:
-        label += _wrap(detail, "plain") + _wrap(source or "", "code")
-    notes = [f"and {len(reasons) - _MAX_REASONS} more reasons"] if len(reasons) > _MAX_REASONS else []
+        return (*label, (Span("launches nothing, so it is not captured", "muted"),))
+    causes: dict[str, Reason] = {}  # the first reason on a line is the cause, and the others follow from it
+    for reason in partition.reasons:
+        causes.setdefault(reason.source or reason.detail, reason)
+    shown = list(causes.values())[:_MAX_REASONS]
+    for reason in shown:
+        label += _wrap(reason.detail, "plain") + _wrap(reason.source or "", "code", lines=3, width=_CODE_WIDTH)
+    hidden = len(partition.reasons) - len(shown)
+    notes = [f"and {plural(hidden, 'more reason')}"] if hidden else []
     return label + _wrap(" · ".join(notes + _weights(partition)), "muted")
 
 
@@ -91,7 +108,7 @@ def step(info: StepInfo, count: int) -> Label:
     if info.kernel is None:
         return ((Span(clip(info.name.removesuffix(".default"), _WIDTH)), _count(count)),)
     title = (Span(clip(info.name, 44), "strong"), Span(info.kernel.template or "", "template"), _count(count))
-    return (title, *_wrap(tally(map(short_op, info.kernel.ops), 7), "muted", lines=1))
+    return (title, *_wrap(tally(map(short_op, info.kernel.ops), _WIDTH), "muted", lines=1))
 
 
 def op(node: NodeInfo, count: int) -> Label:
@@ -126,6 +143,14 @@ def crossings(items: Iterable[Crossing]) -> Label:
     return tuple(lines)
 
 
+def note(words: str, items: Sequence[Crossing]) -> Label:
+    """Crossings in one line."""
+    types = tally((value_type(item.value) for item in items), 32)
+    flags = [Span(flag, flag) for flag in ("mutated", "copied") if any(getattr(item, flag) for item in items)]
+    total = size(sum(item.value.nbytes for item in items))
+    return ((Span(words, "muted"), Span(clip(types, 40), "small"), Span(total, "muted"), *flags),)
+
+
 def without_indices(module: str | None) -> str:
     """Makes "layers.3.mlp" and "layers.4.mlp" equal."""
     return re.sub(r"\d+", "*", module or "")
@@ -149,11 +174,14 @@ def _module_range(nodes: Sequence[NodeInfo]) -> str:
     modules = [node.module for node in nodes if node.module]
     if not modules:
         return ""
-    return " → ".join(clip(module, _WIDTH // 2 - 2) for module in dict.fromkeys((modules[0], modules[-1])))
+    room = _WIDTH // 2 - 2
+    ends = dict.fromkeys((modules[0], modules[-1]))
+    return " → ".join(path if len(path) <= room else "…" + path[1 - room :] for path in ends)
 
 
-def _wrap(text: str, style: str, lines: int = 2) -> Label:
-    wrapped = textwrap.wrap(visible(text), _WIDTH, break_on_hyphens=False)
+def _wrap(text: str, style: str, lines: int = 2, width: int = _WIDTH) -> Label:
+    glued = visible(text).replace(" ×", "\N{NO-BREAK SPACE}×")  # a count stays on the line of what it counts
+    wrapped = [line.replace("\N{NO-BREAK SPACE}", " ") for line in textwrap.wrap(glued, width, break_on_hyphens=False)]
     if len(wrapped) > lines:
-        wrapped[lines - 1 :] = [clip(" ".join(wrapped[lines - 1 :]), _WIDTH)]
+        wrapped[lines - 1 :] = [clip(" ".join(wrapped[lines - 1 :]), width)]
     return tuple((Span(line, style),) for line in wrapped)

@@ -15,7 +15,7 @@ from fxpasses.viz.scene import DETAILS, Scene, boxes, build_scene
 _PAGE_BOXES = {"kernels": 48, "ops": 32}  # the most boxes in one graph that still read well without zooming
 _DIAGRAM_BOXES = 96  # and in all graphs together
 # In units of `effort`. Time climbs steeply: tangled graphs took 0.2 s at 1,700, 2 s at 4,000, over 25 s at 10,000.
-QUICK_EFFORT = 2_000
+QUICK_EFFORT = 1_000
 _MAX_EFFORT = 6_000
 _TIMEOUT_SECONDS = 60
 
@@ -30,7 +30,7 @@ sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
 
 
 def available_details(graphs: Sequence[Graph]) -> list[str]:
-    return [detail for detail in DETAILS if detail != "kernels" or any(graph.code for graph in graphs)]
+    return [detail for detail in DETAILS if detail != "kernels" or any(graph.kind for graph in graphs)]
 
 
 def choose_scene(graphs: Sequence[Graph], detail: str | None) -> Scene:
@@ -39,7 +39,7 @@ def choose_scene(graphs: Sequence[Graph], detail: str | None) -> Scene:
         raise DiagramError("There is nothing to draw: the call compiled no graph. Does the model run any tensor op?")
     available = available_details(graphs)
     if detail is None:
-        scene = build_scene(graphs, available[1])
+        scene = build_scene(graphs, "kernels" if any(graph.code for graph in graphs) else "ops")
         counts = [len(list(boxes([graph]))) for graph in scene.graphs]
         fits = max(counts) <= _PAGE_BOXES[scene.detail] and sum(counts) <= _DIAGRAM_BOXES
         return scene if fits else build_scene(graphs, "partitions")
@@ -47,7 +47,7 @@ def choose_scene(graphs: Sequence[Graph], detail: str | None) -> Scene:
         raise DiagramError(f"Unknown detail {detail!r}. Use 'partitions', 'kernels' or 'ops'.")
     if detail not in available:
         raise DiagramError(
-            "detail='kernels' needs generated code, and there is none here. Draw the report of "
+            "detail='kernels' needs generated code, which a plan lacks. Draw the report of "
             "explain(model)(*inputs), or use detail='partitions' or detail='ops'."
         )
     return build_scene(graphs, detail)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 DETAILS = ("partitions", "kernels", "ops")  # from coarse to fine
 
+_Trip = tuple[int, int, Crossing]  # from the position of one partition to that of another
+
 
 @dataclass(frozen=True)
 class Box:
@@ -60,23 +62,34 @@ class Scene:
     detail: str
     graphs: tuple[Group, ...]
     arrows: tuple[Arrow, ...]
+    level: tuple[tuple[str, str], ...]  # pairs of boxes that stand at one height
 
 
 def build_scene(graphs: Sequence[Graph], detail: str) -> Scene:
     groups: list[Group] = []
     arrows: list[Arrow] = []
-    row: list[_GraphDrawer] = []
-    above: list[_GraphDrawer] = []
+    rows: list[list[_GraphDrawer]] = []
     for number, graph in enumerate(graphs):
         drawer = _GraphDrawer(graph, number, detail)
         groups.append(drawer.draw(labels.graph_title(graph, number + 1 if len(graphs) > 1 else None)))
-        # A backward graph stands beside its forward graph. Any other starts a new row, to keep the picture narrow.
-        if not (graph.kind == "backward" and len(row) == 1):
-            above, row = row, []
-        row.append(drawer)
         arrows += drawer.arrows
-        arrows += [Arrow(other.outputs, drawer.inputs, "hidden", straight=len(row) == 1) for other in above]
-    return Scene(detail, tuple(groups), tuple(arrows))
+        if rows and len(rows[-1]) == 1 and _side_by_side(rows[-1][0].graph, graph):
+            rows[-1].append(drawer)
+        else:
+            rows.append([drawer])
+    for upper, lower in pairwise(rows):
+        # Each graph hangs below the one in its column, and a graph that has a row to itself below both.
+        pairs = zip(upper, lower * 2)
+        arrows += [Arrow(above.outputs, below.inputs, "hidden") for above, below in pairs]
+    level = tuple((row[0].inputs.box, row[1].inputs.box) for row in rows if len(row) == 2)
+    return Scene(detail, tuple(groups), tuple(arrows), level)
+
+
+def _side_by_side(left: Graph, right: Graph) -> bool:
+    """A backward graph stands beside its forward graph. Others pair up only without cuts, which make them wide."""
+    if right.kind != "inference":
+        return right.kind == "backward"
+    return not any(p.reasons for graph in (left, right) for p in graph.plan.partitions)
 
 
 def boxes(items: Iterable[Box | Group]) -> Iterator[Box]:
@@ -146,10 +159,11 @@ class _GraphDrawer:
         # By the position of a drawn partition. The graph's inputs stand before the first, its outputs after the last.
         self._tops = {len(self.partitions): self.outputs}
         self._bottoms = {-1: self.inputs}
+        self._notes: dict[int, Label] = {}  # what it says in place of long arrows
         self._op_ports: dict[tuple[int, int], Port] = {}  # by the positions of a partition and of an op in it
 
     def draw(self, title: Label) -> Group:
-        crossings = self._fold_crossings()
+        crossings = self._note_distant_ends(self._fold_crossings())
         middle = self.folded.draw(self._partition)
         self._connect(crossings)
         first = Box(self.inputs.box, "end", ((Span("inputs"),),))
@@ -158,9 +172,10 @@ class _GraphDrawer:
 
     def _partition(self, position: int, count: int) -> Box | Group:
         partition, name = self.partitions[position], panel_id(self.number, position)
+        notes = self._notes.get(position, ())
         if not partition.capturable:
             self._tops[position] = self._bottoms[position] = Port(name)
-            return Box(name, "cut" if partition.reasons else "views", labels.cut(partition, count), name)
+            return Box(name, "cut" if partition.reasons else "views", labels.cut(partition, count) + notes, name)
         code = self.graph.code.get(partition.name)
         if self.detail == "ops" and partition.nodes:
             children = self._ops(position)
@@ -170,7 +185,7 @@ class _GraphDrawer:
             children = (Box(f"{name}body", "body", labels.partition_body(partition, code), name),)
         inside = list(boxes(children))
         self._tops[position], self._bottoms[position] = Port(inside[0].id, name), Port(inside[-1].id, name)
-        return Group(name, "partition", labels.partition_title(partition), children, name)
+        return Group(name, "partition", labels.partition_title(partition) + notes, children, name)
 
     def _steps(self, position: int) -> tuple[Box | Group, ...]:
         steps = self.graph.code[self.partitions[position].name].steps
@@ -202,7 +217,7 @@ class _GraphDrawer:
         self.arrows += [Arrow(ports[a], ports[b], "flow") for a, b in sorted(_links(folded, reads))]
         return folded.draw(lambda i, count: Box(ports[i].box, "op", labels.op(nodes[i], count), name))
 
-    def _crossings(self) -> Iterator[tuple[int, int, Crossing]]:
+    def _crossings(self) -> Iterator[_Trip]:
         """Every value that enters a partition or leaves the graph, with the positions that it goes between."""
         positions = {p.name: i for i, p in enumerate(self.partitions)}
         writers: dict[str, int] = {}  # a value that was written in place comes from its writer, not from its maker
@@ -218,12 +233,14 @@ class _GraphDrawer:
                 if value.is_weight:
                     continue
                 tail = writers.get(value.name, positions.get(value.producer or "", -1))
+                if tail < 0 and head == len(self.partitions):
+                    continue  # an input that is only passed on crosses no partition
                 mutated = value.mutated and head < len(self.partitions)
                 yield tail, head, Crossing(value, mutated, copies(tail, value) or copies(head, value))
                 if mutated:
                     writers[value.name] = head
 
-    def _fold_crossings(self) -> list[tuple[int, int, Crossing]]:
+    def _fold_crossings(self) -> list[_Trip]:
         """The crossings that are drawn. Inside a repeat, one run speaks for all."""
         kept = []
         speaker: dict[tuple[int, int], tuple[int, ...]] = {}
@@ -233,10 +250,30 @@ class _GraphDrawer:
                 kept.append((tail, head, crossing))
         return kept
 
+    def _note_distant_ends(self, trips: list[_Trip]) -> list[_Trip]:
+        """Where several partitions reach past others to the graph's inputs or outputs, each says so in a line.
+
+        In training every partition saves or loads activations, and those arrows would bury all the rest.
+        """
+        end = len(self.partitions)
+        last = max((place.drawn for place in self.folded.folding.places), default=0)
+        takes = [(head, crossing) for tail, head, crossing in trips if tail < 0 and self._drawn(head) != 0]
+        gives = [(tail, crossing) for tail, head, crossing in trips if head == end and self._drawn(tail) != last]
+        noted: set[int] = set()
+        for words, distant in (("from inputs:", takes), ("to outputs:", gives)):
+            by_position: dict[int, list[Crossing]] = {}
+            for position, crossing in distant:
+                by_position.setdefault(position, []).append(crossing)
+            if len({self._drawn(position) for position in by_position}) > 1:
+                noted.update(id(crossing) for _, crossing in distant)
+                for position, crossings in by_position.items():
+                    self._notes[position] = self._notes.get(position, ()) + labels.note(words, crossings)
+        return [trip for trip in trips if id(trip[2]) not in noted]
+
     def _drawn(self, position: int) -> int:
         return self.folded.drawn(position) if 0 <= position < len(self.partitions) else position
 
-    def _connect(self, crossings: Iterable[tuple[int, int, Crossing]]) -> None:
+    def _connect(self, crossings: Iterable[_Trip]) -> None:
         bundles: dict[tuple[Port, Port], dict[str, Crossing]] = {}  # one arrow holds all that goes the same way
         for tail, head, crossing in crossings:
             name = crossing.value.name

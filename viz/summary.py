@@ -75,7 +75,7 @@ def tables(summary: dict[str, Any]) -> list[Table]:
         if graph["kind"]
     ]
     kernels = [
-        (k["name"], k["launches"], k["template"] or "-", tally(map(short_op, k["ops"]), 6)) for k in summary["kernels"]
+        (k["name"], k["launches"], k["template"] or "-", tally(map(short_op, k["ops"]), 60)) for k in summary["kernels"]
     ]
     products = [
         (p["product"], p["count"], p["template"], p["origin"], " ".join(f"{k}={v}" for k, v in p["parameters"].items()))
@@ -113,13 +113,25 @@ def _graph_figures(graph: Graph) -> dict[str, Any]:
 
 
 def _cuts_by_reason(graphs: Sequence[Graph]) -> list[dict[str, Any]]:
-    groups: dict[str, dict[str, Any]] = {}
+    """One site for each source line. Its first reason is the cause, and those in "also" mostly follow from it."""
+    kinds: dict[str, dict[str, dict[str, Any]]] = {}
     reasons = Counter(reason for graph in graphs for p in graph.plan.partitions for reason in p.reasons)
     for reason, count in reasons.items():
-        group = groups.setdefault(reason.kind, {"reason": reason.kind, "count": 0, "sites": []})
-        group["count"] += count
-        group["sites"].append({"detail": reason.detail, "source": reason.source, "hint": reason.hint, "count": count})
-    return list(groups.values())
+        sites, line = kinds.setdefault(reason.kind, {}), reason.source or reason.detail
+        if line in sites:
+            sites[line]["also"].append(reason.detail)
+        else:
+            sites[line] = {
+                "detail": reason.detail,
+                "source": reason.source,
+                "hint": reason.hint,
+                "count": count,
+                "also": [],
+            }
+    return [
+        {"reason": kind, "count": sum(site["count"] for site in sites.values()), "sites": list(sites.values())}
+        for kind, sites in kinds.items()
+    ]
 
 
 def _notes(graphs: Sequence[Graph]) -> list[str]:
@@ -139,7 +151,8 @@ def _cut_lines(group: dict[str, Any]) -> list[str]:
     lines = [times(f"cut: {group['reason']}", group["count"])]
     sites = group["sites"][:_MAX_ROWS]
     for site in sites:
-        lines.append("  " + times(site["detail"], site["count"] if len(sites) > 1 else 1))
+        also = f" (and {plural(len(site['also']), 'more op')} on that line)" if site["also"] else ""
+        lines.append("  " + times(site["detail"], site["count"] if len(sites) > 1 else 1) + also)
         if site["source"]:
             lines.append(f"    at {site['source']}")
     lines += _more(len(group["sites"]))

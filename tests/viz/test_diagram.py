@@ -11,7 +11,18 @@ from fxpasses.report import Report
 from fxpasses.viz import DiagramError, layout, notebook, render, to_dot
 from fxpasses.viz.graphs import read_graphs
 from fxpasses.viz.scene import DETAILS, boxes
-from tests.viz.samples import HOSTILE, compiled, cut, decoder, hostile, needs_graphviz, svg_texts, tangle, towers
+from tests.viz.samples import (
+    HOSTILE,
+    compiled,
+    cut,
+    decoder,
+    hostile,
+    needs_graphviz,
+    svg_texts,
+    tangle,
+    tensor,
+    towers,
+)
 
 
 def scene_of(x, detail=None):
@@ -82,6 +93,27 @@ def test_crossings_show_type_size_mutation_and_copies():
     assert arrows["g0p1", "g0p2"] == "bf16[1, 2048] 4.0 KiB"  # what the cut wrote comes from the cut
 
 
+def test_many_long_arrows_to_the_outputs_become_a_line_in_each_partition():
+    saved = [tensor(f"x{n}", f"partition_{n}") for n in range(3)]
+    scene = scene_of(replace(decoder(2), outputs=tuple(saved)), "partitions")
+    assert [ends for ends in arrows_of(scene) if "g0out" in ends] == [("g0p4", "g0out")]
+    assert words(scene.graphs[0].children[1].label).endswith("to outputs: bf16[1, 2048] 4.0 KiB")
+    assert ("g0p0", "g0out") in arrows_of(scene_of(replace(decoder(2), outputs=(saved[0],)), "partitions"))
+
+
+def test_a_cut_of_many_ops_shows_the_first_reason_on_each_line():
+    cuts = [cut(n, f"mylib::op{n}", source=f"a.py:{n // 3}: f()") for n in range(6)]
+    joined = replace(cuts[0], nodes=sum((c.nodes for c in cuts), ()), reasons=sum((c.reasons for c in cuts), ()))
+    assert words(scene_of(Plan((joined,))).graphs[0].children[1].label).splitlines()[1:] == [
+        "mylib::op0 is in split_ops",
+        "a.py:0: f()",
+        "mylib::op3 is in split_ops",
+        "a.py:1: f()",
+        "and 4 more reasons",
+    ]
+    assert "op3 is in split_ops (and 2 more ops on that line)" in str(Report((compiled(Plan((joined,))),)))
+
+
 def test_weights_are_summarised_and_not_drawn():
     scene = scene_of(decoder(1), "ops")
     first, attention = scene.graphs[0].children[1:3]
@@ -133,6 +165,7 @@ def test_kernels_show_their_template_and_fused_ops_and_only_direct_waits():
 
 def test_the_default_detail_suits_the_size():
     assert scene_of(compiled(decoder(80))).detail == "kernels"
+    assert scene_of(compiled(Plan((cut(0, "mylib::log"),))), "kernels").detail == "kernels"  # all cuts, so no code
     assert scene_of(tangle(10)).detail == "ops"
     assert scene_of(tangle(200)).detail == "partitions"
 
@@ -153,7 +186,7 @@ def test_a_plan_with_no_ops_is_drawn(tmp_path, plan):
 @pytest.mark.parametrize("detail", DETAILS)
 def test_hostile_names_stay_text(each_graphviz, tmp_path, detail):
     texts = svg_texts(render(hostile(), tmp_path / "plan.svg", detail=detail))
-    assert texts.count(HOSTILE) >= 4  # the partition's name, and the cut's op, reason and line
+    assert " ".join(texts).count(HOSTILE) >= 4  # the partition's name, and the cut's op, reason and wrapped line
 
 
 @needs_graphviz
