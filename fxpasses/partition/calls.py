@@ -13,6 +13,7 @@ from torch import fx
 
 from fxpasses.partition import compat
 from fxpasses.partition.compat import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fxpasses.partition.names import op_name
 
 
 def aten(names: str) -> frozenset[str]:
@@ -49,6 +50,9 @@ class Traits:
     """What holds for every call of one overload."""
 
     name: str  # the packet's
+    label: str  # the overload's
+    tagged_unsafe: bool
+    namespace: str
     positions: Mapping[str, int]
     written: tuple[str, ...]  # argument names
     aliased: tuple[str, ...]
@@ -75,6 +79,9 @@ def traits(op: OpOverload) -> Traits:
     touches_no_element = is_view or name in SIZE_QUERIES or name in ALLOCATIONS or name in SIZE_CHECKS
     return Traits(
         name=name,
+        label=op_name(op),
+        tagged_unsafe=torch.Tag.cudagraph_unsafe in op.tags,
+        namespace=op.namespace,
         positions={a.name: index for index, a in enumerate(schema.arguments)},
         written=written,
         aliased=aliased,

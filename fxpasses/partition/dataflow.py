@@ -115,7 +115,7 @@ class Dataflow:
     def _add_result(self, node: fx.Node, parent: fx.Node) -> None:
         self.step_of[node] = step = self.step_of[parent]
         step.nodes.append(node)
-        key = (parent, node.args[1])
+        key = (parent, str(node.args[1]))
         if key not in self._shared:
             whole = self.storage_of[parent]
             if step.effects.may_alias or not self._only_picked_apart(parent):

@@ -152,8 +152,8 @@ def _higher_order(node: fx.Node, facts: Facts) -> Effects:
         inner = _declared(node, calls)
         return Effects(writes=inner.writes, may_alias=inner.may_alias, random=inner.random, opaque=inner.opaque)
     if name in ("triton_kernel_wrapper_functional", "triton_kernel_wrapper_mutation"):
-        # The functional form clones only what the kernel writes, and the other does not say what that is.
-        return Effects(writes=operands if name.endswith("mutation") else ())
+        # The functional form returns what it does not clone, and the other does not say what the kernel writes.
+        return Effects(writes=operands) if name.endswith("mutation") else Effects(may_alias=operands)
     if name == "out_dtype":
         return Effects()
     if not bodies(node):

@@ -96,7 +96,7 @@ class Facts:
             return None
         value = self.value(parent)
         if value is not UNKNOWN:
-            return parent if isinstance(value, (tuple, list)) else None
+            return parent if isinstance(value, (tuple, list, dict)) else None
         if isinstance(parent.target, compat.HigherOrderOperator):
             return parent
         calls = self.declared(parent)

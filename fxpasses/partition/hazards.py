@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fxpasses.partition import compat
-from fxpasses.partition.calls import Call, aten
+from fxpasses.partition.calls import Call, aten, traits
 from fxpasses.partition.facts import Facts, leaves
 
 CONTROL_FLOW = frozenset("cond switch while_loop while_loop_stack_output map_impl scan associative_scan".split())
@@ -60,14 +60,17 @@ _HOST_STATE_MODULES = (
     "torch._C._functorch",
     "torch._C._autograd",
 )
+_HOST_STATE_NAMESPACES = ("streams", "mempool", "profiler")
 _HOST_STATE_NAMES = ("_set_", "set_autocast", "set_grad", "autocast_", "clear_autocast", "_enter_", "_exit_")
 
 
 def changes_host_state(node: fx.Node) -> bool:
     """Whether a node switches a mode, such as autocast, gradients or the stream, for the nodes after it."""
     target = node.target
-    if isinstance(target, (compat.OpOverload, compat.OpOverloadPacket)):
-        return compat.packet_name(target).startswith(("streams::", "mempool::", "profiler::"))
+    if isinstance(target, compat.OpOverload):
+        return traits(target).namespace in _HOST_STATE_NAMESPACES
+    if isinstance(target, compat.OpOverloadPacket):
+        return compat.packet_name(target).partition("::")[0] in _HOST_STATE_NAMESPACES
     module = getattr(target, "__module__", None) or ""
     if node.op != "call_function" or module.partition(".")[0] != "torch":
         return False

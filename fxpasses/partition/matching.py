@@ -105,7 +105,9 @@ def _inlined_entries(node: fx.Node, calls: tuple[Call, ...], cuts: CutSet) -> It
     own = {call.traits.name for call in calls}
     if _ATTENTION in cuts.inlinable and own & _ATTENTION_KERNELS:
         yield from cuts.inlinable[_ATTENTION]
-    if not isinstance(node.target, (compat.OpOverload, compat.HigherOrderOperator)):
+    if not isinstance(node.target, (compat.OpOverload, compat.HigherOrderOperator)) or _PROVENANCE.isdisjoint(
+        node.meta
+    ):
         return
     decomposed = node.meta.get("original_aten")
     if decomposed is not node.target and (entries := cuts.by_overload.get(decomposed)):  # type: ignore[arg-type]
@@ -130,7 +132,8 @@ def _was_traced_from(node: fx.Node, name: str) -> bool:
         if packet is not None:
             return compat.packet_name(packet) == name
     if recorded := node.meta.get("torch_fn"):  # as "builtin_function_or_method.linear" or "OpOverload.op.default"
-        kind, function, *_ = (*recorded[1].split("."), "")
+        kind, _, rest = str(recorded[1]).partition(".")
+        function = rest.partition(".")[0]
         namespace, _, op = name.partition("::")
         return function.removeprefix("__").removesuffix("__") == op and (namespace == "aten" or "OpOverload" in kind)
     return False

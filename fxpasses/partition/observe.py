@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,6 +99,10 @@ class _Runner:
             useful = value is UNKNOWN or bool(tensors(involved))
         if not useful or changes_host_state(node):
             return False
+        if target in (operator.setitem, "append", "extend") and isinstance(
+            self.facts.value(node.all_input_nodes[0]), list
+        ):
+            return False  # running it would change the list, where no recorder sees it
         return all(self.facts.value(argument) is not UNKNOWN for argument in node.all_input_nodes)
 
     def run(self, node: fx.Node) -> None:

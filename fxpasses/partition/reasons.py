@@ -86,9 +86,9 @@ def _op_finding(node: fx.Node, facts: Facts) -> _Finding | None:
 
 def _call_finding(call: Call, node: fx.Node, facts: Facts) -> _Finding | None:
     op, name = call.op, call.traits.name
-    if torch.Tag.cudagraph_unsafe in op.tags:
+    if call.traits.tagged_unsafe:
         return "unsafe_tag", f"{op_name(op)} is tagged cudagraph_unsafe"
-    if op.namespace in hazards.COLLECTIVE_NAMESPACES:
+    if call.traits.namespace in hazards.COLLECTIVE_NAMESPACES:
         return "collective", f"{op_name(op)} is a collective"
     if name in ("prims::_make_token", "prims::_sink_tokens") or facts.has_ordered_effect(op):
         if name != "aten::_linalg_check_errors":

@@ -9,6 +9,8 @@ import re
 import torch
 from torch import fx
 
+from fxpasses.partition.calls import traits
+from fxpasses.partition.compat import OpOverload
 from fxpasses.partition.facts import attribute
 from fxpasses.partition.names import op_name
 
@@ -36,6 +38,8 @@ def module_path(node: fx.Node) -> str | None:
 
 def label(node: fx.Node) -> str:
     """The op that a node calls, as text."""
+    if isinstance(node.target, OpOverload):
+        return traits(node.target).label
     if node.op == "call_module":
         return type(attribute(node)).__name__
     return f"Tensor.{node.target}" if node.op == "call_method" else op_name(node.target)

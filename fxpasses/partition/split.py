@@ -89,7 +89,7 @@ def _build(gm: fx.GraphModule, flow: Dataflow, pieces: list[Piece]) -> fx.GraphM
         call = graph.create_node("call_module", piece.name, tuple(copies[node] for node in piece.inputs))
         for position, node in enumerate(piece.outputs):
             copies[node] = graph.create_node("call_function", operator.getitem, (call, position), name=node.name)
-            copies[node].meta = _value_meta(node, flow)
+            copies[node].meta.update(_value_meta(node, flow))
         if all("val" in copies[node].meta for node in piece.outputs):
             call.meta["val"] = tuple(copies[node].meta["val"] for node in piece.outputs)
     _copy(gm.graph.output_node(), graph, copies, facts)
@@ -108,7 +108,7 @@ def _submodule(gm: fx.GraphModule, flow: Dataflow, piece: Piece) -> fx.GraphModu
     copies: dict[fx.Node, fx.Node] = {}
     for node in piece.inputs:
         copies[node] = graph.create_node("placeholder", node.name, name=node.name)
-        copies[node].meta = _value_meta(node, flow)
+        copies[node].meta.update(_value_meta(node, flow))
     subgraphs = [node for step in piece.group.steps for node in step.inputs if node in flow.subgraphs]
     for node in (*dict.fromkeys(subgraphs), *piece.nodes):
         copies[node] = _copy(node, graph, copies, flow.facts)
@@ -135,7 +135,7 @@ def _copy(node: fx.Node, graph: fx.Graph, copies: dict[fx.Node, fx.Node], facts:
     args: Any = fx.node.map_arg(node.args, copies.__getitem__)
     kwargs: Any = fx.node.map_arg(node.kwargs, copies.__getitem__) if node.kwargs else None
     copy = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
-    copy.meta = dict(node.meta)
+    copy.meta.update(node.meta)
     value = facts.values.get(node, UNKNOWN)
     if value is not UNKNOWN and not isinstance(value, torch.nn.Module):
         copy.meta["val"] = value
@@ -144,7 +144,9 @@ def _copy(node: fx.Node, graph: fx.Graph, copies: dict[fx.Node, fx.Node], facts:
 
 def _value_meta(node: fx.Node, flow: Dataflow) -> dict[str, Any]:
     """The metadata of a node that only stands for another's value."""
-    meta = {key: node.meta[key] for key in ("val", "stack_trace", "tensor_meta", "static") if key in node.meta}
+    meta: dict[str, Any] = {
+        key: node.meta[key] for key in ("val", "stack_trace", "tensor_meta", "static") if key in node.meta
+    }
     if (value := flow.facts.values.get(node, UNKNOWN)) is not UNKNOWN:
         meta["val"] = value
     return meta

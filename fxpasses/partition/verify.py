@@ -35,12 +35,10 @@ def verify(plan: Plan, flow: Dataflow) -> None:
                 _fail(f"{partition.name} returns {value.name}, which it does not have")
             available.add(value.name)
 
-    for node in flow.step_of:
-        if node.name not in position:
-            _fail(f"{node.name} never runs")
-    for node in flow.outputs:
-        if node.name not in available and node.name not in subgraphs:
-            _fail(f"the graph returns {node.name}, which no partition does")
+    if dropped := [node.name for node in flow.step_of if node.name not in position]:
+        _fail(f"{dropped[0]} never runs")
+    if missing := {node.name for node in flow.outputs} - available - subgraphs:
+        _fail(f"the graph returns {min(missing)}, which no partition does")
     names = [step.nodes[0].name for step in flow.steps]
     for step, name in zip(flow.steps, names, strict=True):
         if step.reasons and name in captured:

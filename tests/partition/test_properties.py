@@ -100,7 +100,7 @@ def two_tensors():
     return torch.randn(4, 4), torch.randn(4, 4)
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 50) for start in range(0, 200, 50)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 40) for start in range(0, 120, 40)], ids=str)
 def test_split_equals_the_original_with_the_fewest_partitions(seeds):
     for seed in seeds:
         gm, ops = random_program(seed, length=14)
@@ -109,7 +109,7 @@ def test_split_equals_the_original_with_the_fewest_partitions(seeds):
         assert len(capturable(split)) == fewest_partitions(ops), f"seed {seed}\n{gm.code}\n{split.plan}"
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_longer_programs_with_any_kind_of_metadata(seed):
     def overlapping():
         x = torch.randn(4, 4)

@@ -1,5 +1,7 @@
 """The cuts that nobody has to name."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import fx
@@ -138,6 +140,24 @@ def test_a_collectives_input_is_not_overwritten_before_the_wait():
 
     split = apply_partition_pass(trace(fn, torch.ones(2)), "part::baz")
     assert pattern(split) == "PcccPc" and kinds(split) == ["collective", "named", "collective", "named"]
+
+
+def test_a_users_triton_kernel_is_capturable_and_ordered_as_a_write():
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
+
+    def split_with(source):
+        kernel = type("Kernel", (), {"cache_key": source})()
+        graph = fx.Graph()
+        x = graph.placeholder("x")
+        before = graph.call_function(part.baz.default, (x,))
+        launch = {"kernel_idx": 0, "constant_args_idx": 0, "grid": [(1, 1, 1)], "kwargs": {"out": x}}
+        graph.call_function(triton_kernel_wrapper_mutation, kwargs=launch)
+        graph.output((before, graph.call_function(part.baz.default, (x,))))
+        with mock.patch.multiple(kernel_side_table, id_to_kernel={0: kernel}, constant_args={0: {}}):
+            return apply_partition_pass(fx.GraphModule(torch.nn.Module(), graph), "part::baz")
+
+    first, second = split_with("one source"), split_with("another source")
+    assert pattern(first) == "cPc" and capturable(first)[0].fingerprint != capturable(second)[0].fingerprint
 
 
 def test_a_generator_argument():
