@@ -144,8 +144,9 @@ def intercepted(op: OpOverload, handler: Callable[..., Any]) -> Iterator[None]:
     composite = DispatchKey.CompositeImplicitAutograd
 
     def hook(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Beneath functionalization, the caller is a fake implementation or a decomposition, not the program.
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is None:
+        # Beneath both of these modes, the caller is a fake implementation, and nothing is recorded.
+        keys = torch._C._TorchDispatchModeKey
+        if all(torch._C._get_dispatch_mode(key) is None for key in (keys.FUNCTIONAL, keys.PROXY)):
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
 
@@ -187,7 +188,7 @@ def run_aot_autograd(
     forward = compilers["forward"]
     if entries is not None:
         _route_cache()
-        forward = SerializableAOTDispatchCompiler(object, forward)  # type: ignore[arg-type]
+        forward = SerializableAOTDispatchCompiler(object, forward)  # type: ignore[type-var]
     settings = {
         "cse": False,  # it would merge cut ops
         "force_non_lazy_backward_lowering": eager_backward or aot_config.force_non_lazy_backward_lowering,
@@ -270,9 +271,7 @@ def direct_call_writes() -> tuple[int, ...] | None:
     """The inputs that the inference graph being compiled writes, or None if it needs AOTAutograd's wrappers."""
     meta = _metadata()
     needs_wrappers = (
-        torch.is_grad_enabled()
-        or autocast_dtypes()
-        or TracingContext.get().fakify_first_call
+        TracingContext.get().fakify_first_call
         or aot_config.functionalize_rng_ops
         or meta.tokens
         or meta.num_mutated_inp_runtime_indices

@@ -23,6 +23,8 @@ from fxpasses.frontend.compat import OpOverload
 log = logging.getLogger("fxpasses.cache")
 
 _VARIANTS = 8  # entries for one graph that differ in what they assume about its symbolic sizes
+# Torch's entry may hold local functions and the like, which pickle refuses with these errors too.
+_ANY_REFUSAL = (pickle.PicklingError, AttributeError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,7 @@ class TraceEntries:
         if not self.storable:
             return
         with compat.real_tensors():
-            # Torch's entry may hold local functions and the like, which pickle refuses with other errors.
-            data = _pickled(compiled), _pickled((entry, self.direct_writes), AttributeError, TypeError)
+            data = _pickled(compiled, (pickle.PicklingError,)), _pickled((entry, self.direct_writes), _ANY_REFUSAL)
         if None in data:
             return
         variants = [*{**self._variants(), guards: data}.items()][-_VARIANTS:]
@@ -84,10 +85,10 @@ class TraceEntries:
         return {} if data is None else pickle.loads(data)
 
 
-def _pickled(thing: object, *refusals: type[Exception]) -> bytes | None:
+def _pickled(thing: object, refusals: tuple[type[Exception], ...]) -> bytes | None:
     try:
         return pickle.dumps(thing)
-    except (pickle.PicklingError, *refusals) as error:
+    except refusals as error:
         log.debug("not storing the trace: %s", error)
         return None
 
@@ -101,7 +102,7 @@ def entries_for(
     fakes = [node.meta.get("example_value", x) for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs)]
     first_seen: dict[int, int] = {}
     owners = [first_seen.setdefault(min(nodes.storages(fake), default=-i), i) for i, fake in enumerate(fakes)]
-    parts = [cache.key, extra, settings, sorted(map(str, decompositions)), owners]
+    parts: list[object] = [cache.key, extra, settings, sorted(map(str, decompositions)), owners]
     try:
         if any(map(callable, settings)):
             raise _NoKey("a setting of torch's is a function")

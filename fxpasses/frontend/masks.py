@@ -80,7 +80,7 @@ class _Prover:
         self.order = {node: i for i, node in enumerate(everything)}
 
     def classify(self, mask: fx.Node, lengths: list[Any]) -> str | None:
-        """ "open" if the mask hides nothing, "causal" if it hides just the later keys, else None."""
+        """Gives "open" if the mask hides nothing, "causal" if it hides just the later keys, else None."""
         try:
             steps = self._ancestors(mask)
             shapes = [fake.shape for fake in map(_example, steps) if isinstance(fake, Tensor)]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, fx
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # In an output node's meta: the positions that are an input, or a view of one, in eager too.
 REBUILT_OUTPUTS = "fxpasses_rebuilt_outputs"
 
-_IN_PLACE = {
+_IN_PLACE: dict[Any, Any] = {
     aten.copy.default: aten.copy_.default,
     aten.index_add.default: aten.index_add_.default,
     aten.index_copy.default: aten.index_copy_.default,
@@ -154,7 +154,7 @@ class _Rewriter:
 
     def run(self) -> None:
         # Decide everything first, while the graph is still the one that was analysed.
-        in_place = {(node, key) for node in self.graph.nodes for key in self._decide(node)}
+        in_place = {(node, *place) for node in self.graph.nodes for place in self._decide(node)}
         starts = {
             node: [base.storage_offset() for base in value(node.kwargs.get("_all_bases", ()))]
             for node in self.graph.find_nodes(op="call_function", target=compat.auto_functionalized_v2)
@@ -165,37 +165,40 @@ class _Rewriter:
                 nodes.replace(node, node.all_input_nodes[0])
             elif node.target is aten.copy_.default:
                 self._finish_copy(node)
-            elif (node, None) in in_place:
+            elif (node, None, 0) in in_place:
                 self._write_rows(node)
             elif (bases := _mutated_bases(node)) is not None:
                 build = Builder(node)
-                bases = {
-                    key: base if base is None or (node, key) in in_place else _clone_all(build, base)
-                    for key, base in bases.items()
-                }
+                for key, base in bases.items():
+                    targets = [
+                        one if one is None or (node, key, i) in in_place else clone_with_strides(build, one)
+                        for i, one in enumerate(compat.tree_leaves(base))
+                    ]
+                    bases[key] = targets if isinstance(base, (list, tuple)) else targets[0]
                 _call_mutating_op(build, node, bases, starts.get(node, []))
 
-    def _decide(self, node: fx.Node) -> list[Any]:
-        """Which of the node's results (None for its only one) may take the memory of the value that they update."""
+    def _decide(self, node: fx.Node) -> Iterator[tuple[Any, int]]:
+        """The results that may take the memory of the value that they update.
+
+        Each is its index in the node's result (None for the only one) and its place in the list there (else 0).
+        """
         if node in self.done or node.op != "call_function":
-            return []
+            return
         if node.target in _IN_PLACE or node.target in _VIEW_OF:
             base, *operands = compat.tree_leaves((node.args, node.kwargs))
             version = self.versions.of[base]
             overlaps = any(isinstance(x, fx.Node) and self.versions.of[x] == version for x in operands)
             # An intermediate stays functional, so that the code generator can fuse it.
             worthwhile = version in self.input_of and not nodes.is_named(node, self.cuts)
-            return [None] if worthwhile and not overlaps and self._claim(node, base, [node]) else []
-        chosen = []
+            if worthwhile and not overlaps and self._claim(node, base, [node]):
+                yield None, 0
         for key, base in (_mutated_bases(node) or {}).items():
-            results = [item for item in node.users if item.args[1] == key]
-            pairs = [(base, results)]
-            if isinstance(base, (list, tuple)):
-                items = [item for result in results for item in result.users]
-                pairs = [(one, [item for item in items if item.args[1] == i]) for i, one in enumerate(base)]
-            if all(one is None or self._claim(node, one, uses) for one, uses in pairs):
-                chosen.append(key)
-        return chosen
+            for i, one in enumerate(compat.tree_leaves(base)):
+                results = [item for item in node.users if item.args[1] == key]
+                if isinstance(base, (list, tuple)):
+                    results = [item for result in results for item in result.users if item.args[1] == i]
+                if one is not None and self._claim(node, one, results):
+                    yield key, i
 
     def _claim(self, node: fx.Node, base: fx.Node, results: list[fx.Node]) -> bool:
         """Let `results`, which name one new value, take the memory of `base` if no reader could tell."""
@@ -258,10 +261,6 @@ def _is_opaque_result(node: Any, cuts: CutSet) -> bool:
     return nodes.is_opaque(node, cuts) and index not in (_mutated_bases(node) or ())
 
 
-def _clone_all(build: Builder, bases: Any) -> Any:
-    return fx.map_arg(bases, lambda base: clone_with_strides(build, base))
-
-
 def _call_mutating_op(build: Builder, node: fx.Node, bases: dict[Any, Any], starts: list[Any]) -> None:
     """Replace a wrapper with a call that writes into `bases`, whose storage offsets were `starts` when traced."""
     kwargs: dict[str, Any] = dict(node.kwargs)
@@ -281,7 +280,8 @@ def _call_mutating_op(build: Builder, node: fx.Node, bases: dict[Any, Any], star
             kwargs[name] = [_view_argument(build, kwargs, f"_{name}_{j}", ordered, starts) for j in range(length)]
         else:
             kwargs[name] = _view_argument(build, kwargs, f"_{name}", ordered, starts)
-    args, keywords = [], {}
+    args: list[Any] = []
+    keywords = {}
     for i, formal in enumerate(compat.schema(op).arguments):
         if formal.name in kwargs and not formal.kwarg_only and len(args) == i:
             args.append(kwargs[formal.name])

@@ -60,7 +60,7 @@ def trace(
         inputs = enumerate(zip(gm.graph.find_nodes(op="placeholder"), example_inputs))
         static = frozenset(i for i, (n, x) in inputs if compat.is_marked_static(n) or isinstance(x, torch.nn.Parameter))
     table = {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
-    entries = cache and entries_for(cache, gm, example_inputs, table, sorted(static))
+    entries = entries_for(cache, gm, example_inputs, table, sorted(static)) if cache else None
     stages = _Stages(cuts, static, len(example_inputs), compile_graph, entries)
     with named_ops.protected(cuts):
         wrapped = compat.run_aot_autograd(
@@ -81,7 +81,9 @@ def trace(
             with compat.unset_fake_temporarily():
                 for compiled in entries.loaded:
                     cache.on_load(compiled)
-    if stages.first is None or stages.direct_writes is None or not isinstance(gm, fx.GraphModule):
+    # Dynamo guards on these two modes, which the wrappers would switch off around each call.
+    plain = isinstance(gm, fx.GraphModule) and not torch.is_grad_enabled() and not compat.autocast_dtypes()
+    if stages.first is None or stages.direct_writes is None or not plain:
         return wrapped
     return _direct_call(stages.first, stages.direct_writes)
 
@@ -133,7 +135,7 @@ class _Stages:
             compiled = self.compile_graph(graph)
         if kind != "backward":
             self.first = compiled
-        receipt = self.entries and compat.Receipt(self.entries, compiled)
+        receipt = compat.Receipt(self.entries, compiled) if self.entries else None
         return compat.boxed(compiled, backward=kind == "backward", receipt=receipt)
 
     def _describe_forward(self, gm: fx.GraphModule, kind: str) -> AtenGraph:

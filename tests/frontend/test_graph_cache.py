@@ -105,6 +105,16 @@ def test_constants_and_settings_are_keyed(start):
             assert start(square, x)[0].dtype == dtype
 
 
+@pytest.mark.parametrize("fn", [lambda x, s: x * s, lambda x, s: torch.nn.functional.leaky_relu(x, s)])
+def test_a_python_float_is_never_frozen(tmp_path, fn):
+    x = -torch.ones(2)
+    for numbers in (0.5, 0.25), (0.5, 0.125, 0.25):
+        torch.compiler.reset()
+        backend = Backend(runner=Storable, cache=GraphCache(Store(tmp_path), "key", lambda loaded: None))
+        fast = torch.compile(fn, backend=backend, dynamic=True)
+        assert [fast(x, number)[0].item() for number in numbers] == [-number for number in numbers]
+
+
 def test_a_constant_attribute_is_keyed_by_value(start):
     def make(number):
         @torch.compiler.assume_constant_result

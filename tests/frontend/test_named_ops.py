@@ -92,6 +92,13 @@ def test_an_op_that_cannot_be_kept_is_refused(name, fn, advice):
     torch.testing.assert_close(torch.compile(fn, backend=Backend())(x), fn(x))
 
 
+def test_a_named_op_survives_inside_a_decomposition():
+    table = {torch.ops.aten.tan.default: lambda x: torch.ops.frontend.inner(x) * 2}
+    fast, backend = compiled(lambda x: x.tan() + x, ["frontend::inner", "aten::add"], decompositions=table)
+    fast(torch.ones(2))
+    assert backend.ops() == ["inner", "mul", "add"]
+
+
 def test_other_backends_still_inline_and_drop():
     def fn(x):
         note(x, "dropped")

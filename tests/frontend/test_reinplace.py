@@ -56,6 +56,17 @@ def test_lists_and_absent_arguments(version):
     assert not {"clone", "copy_"} & set(check(fn))
 
 
+def test_a_list_may_hold_a_view_and_a_value_that_must_be_cloned(version):
+    def fn(cache, x):
+        return bump_all([cache[1], table(x)], x + 1)
+
+    before = TABLE.clone()
+    cache = torch.zeros(2, 2)
+    fast, backend = compiled(fn, ["frontend::table"])
+    assert fast(cache, torch.ones(1)).tolist() == [2, 2] and cache.tolist() == [[0, 0], [1, 1]]
+    assert backend.ops().count("clone") == 1 and TABLE.equal(before)
+
+
 def test_two_inputs_in_one_storage_are_not_cloned():
     def fn(keys, values, x):
         bump(keys, x)

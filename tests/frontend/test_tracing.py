@@ -64,6 +64,15 @@ def test_plain_inference_has_one_frame_and_still_counts_writes():
     assert x._version == 1 and "_dynamo" in callers[0]
 
 
+def test_autocast_is_off_while_a_graph_runs():
+    def fn(x):
+        with torch.autocast("cpu", enabled=False):
+            return x @ x
+
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert compiled(fn)[0](torch.ones(2, 2)).dtype == torch.float32
+
+
 def test_inference_with_aliases_keeps_them():
     with torch.no_grad():
         x = torch.zeros(4)
