@@ -85,7 +85,7 @@ def test_training(kernel_target, name):
     changes = {"experts_implementation": "batched_mm"} if name == "mixtral" else {}
     model = build(name, kernel_target.device, **changes).train()
     reference = copy.deepcopy(model)
-    compiled = kernel_target.compile(model, fullgraph=True)
+    compiled = kernel_target.compile(model, fullgraph=name != "gpt2")  # its loss logs a warning, a graph break
     for step in range(2):
         arguments, labels = make_batch(name, kernel_target.device)
         losses = [f(**arguments, labels=labels).loss for f in (compiled, reference)]
