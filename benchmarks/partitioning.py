@@ -10,6 +10,7 @@ import argparse
 import gc
 import time
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import torch
@@ -50,15 +51,12 @@ def build(nodes: int, shape: str) -> fx.GraphModule:
     return fx.GraphModule(torch.nn.Module(), graph)
 
 
-def seconds(function: Callable[[], object], repeats: int) -> float:
-    """The least processor time of several runs, which other work on the machine disturbs less than wall time."""
-    times = []
-    for _ in range(repeats):
-        gc.collect()
-        start = time.process_time()
-        function()
-        times.append(time.process_time() - start)
-    return min(times)
+def seconds(function: Callable[[], object]) -> float:
+    """Processor time, which other work on the machine disturbs less than wall time."""
+    gc.collect()
+    start = time.process_time()
+    function()
+    return time.process_time() - start
 
 
 def measure(shape: str, nodes: int, repeats: int) -> tuple[float, float, float]:
@@ -68,16 +66,18 @@ def measure(shape: str, nodes: int, repeats: int) -> tuple[float, float, float]:
     for node in gm.graph.nodes:
         numbers[node] = 2 * cuts + (node.target is CUT)
         cuts += node.target is CUT
-    theirs = seconds(lambda: split_module(gm, gm, numbers.__getitem__, keep_original_order=True), repeats)
-    ours = seconds(lambda: apply_partition_pass(gm, [CUT]), repeats)
+    theirs, ours = [], []
+    for _ in range(repeats):  # in turns, so that a busy spell slows both
+        theirs.append(seconds(lambda: split_module(gm, gm, numbers.__getitem__, keep_original_order=True)))
+        ours.append(seconds(lambda: apply_partition_pass(gm, [CUT])))
     large = build(10 * nodes, shape)
-    return theirs, ours, seconds(lambda: apply_partition_pass(large, [CUT]), repeats)
+    return median(theirs), median(ours), seconds(lambda: apply_partition_pass(large, [CUT]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time apply_partition_pass against torch's split_module.")
     parser.add_argument("--nodes", type=int, default=10_000, help="the smaller size; the larger is ten times it")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each, of which the fastest counts")
+    parser.add_argument("--repeats", type=int, default=5, help="runs at the smaller size; the median counts")
     parser.add_argument("--shape", choices=SHAPES, help="only this graph")
     options = parser.parse_args()
     print(f"torch {torch.__version__}, {options.nodes:,} nodes, a cut every {PERIOD}")
