@@ -1,0 +1,113 @@
+"""The private parts of Triton: ahead-of-time compilation, and the repairs that its interpreter needs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from fxpasses.codegen.emit import prelude
+
+_TensorHandle = interpreter.TensorHandle
+
+
+def compile_for(
+    platform: tuple[str, Any, int], function: Any, signature: Sequence[str], aligned: Sequence[int], wide: bool,
+    options: dict[str, Any],
+) -> Any:  # fmt: skip
+    types = dict(zip(function.arg_names, [*signature, "constexpr"], strict=True))
+    attributes = {(i,): [["tt.divisibility", 16]] for i in aligned}
+    source = ASTSource(function, types, {"INDEX": tl.int64 if wide else tl.int32}, attributes)
+    return triton.compile(source, target=GPUTarget(*platform), options=options)
+
+
+def interpret(function: Any, programs: int, signature: Sequence[str], arguments: Sequence[Any], wide: bool) -> None:
+    builder = interpreter.interpreter_builder
+    with _repaired(function), np.errstate(all="ignore"):
+        types = [tl.str_to_ty(kind, None) for kind in signature]
+        values = [
+            tl.tensor(_TensorHandle(np.array([argument], interpreter._get_np_dtype(kind)), kind), kind)
+            for argument, kind in zip(arguments, types, strict=True)
+        ]
+        builder.set_grid_dim(programs, 1, 1)
+        for program in range(programs):
+            builder.set_grid_idx(program, 0, 0)
+            function(*values, tl.int64 if wide else tl.int32)
+
+
+@contextmanager
+def _repaired(function: Any) -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    cast, dot, reduce = builder.cast_impl, builder.create_dot, interpreter.ReduceOps.apply_impl
+
+    def cast_with_bfloat16(source: Any, kind: Any) -> Any:
+        if source.dtype.scalar == tl.bfloat16:
+            source = _TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        if kind.scalar != tl.bfloat16:
+            return cast(source, kind)
+        rounded = torch.tensor(source.data.astype(np.float32), device="cpu").bfloat16()
+        return _TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def dot_in_float32(a: Any, b: Any, *rest: Any) -> Any:
+        return dot(cast_with_bfloat16(a, tl.float32), cast_with_bfloat16(b, tl.float32), *rest)
+
+    def reduce_with_numpy(self: Any, tensors: Any) -> Any:
+        known = {id(prelude.maximum): np.max, id(prelude.minimum): np.min, id(prelude.multiply): np.prod}
+        operation = known.get(id(self.combine_fn))
+        return self.min_max(tensors[0], operation) if operation else reduce(self, tensors)
+
+    def check(condition: Any, message: str) -> None:
+        if not condition.data.all():
+            raise IndexError(f"{message} in {function.fn.__name__}")
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.fn.__name__.startswith(("gdc_", "prefetch")):
+            return None
+        return interpreter.InterpretedFunction(self.fn).rewrite()(*args, **kwargs)
+
+    scopes = [interpreter._patch_lang(function.fn), interpreter._patch_lang(tl.standard.sum.fn)]
+    patch = scopes[-1].set_attr
+    patch(triton.JITFunction, "__call__", call)
+    patch(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+    patch(interpreter.ReduceOps, "apply_impl", reduce_with_numpy)
+    patch(builder, "cast_impl", cast_with_bfloat16)
+    patch(builder, "create_dot", dot_in_float32)
+    patch(builder, "create_assert", check)
+    patch(builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False))
+    for name in function.fn.__code__.co_names + tuple(
+        n for part in _parts(function) for n in part.fn.__code__.co_names
+    ):
+        if callable(getattr(libdevice, name, None)):
+            patch(libdevice, name, _through_torch(name))
+    try:
+        yield
+    finally:
+        for scope in reversed(scopes):
+            scope.restore()
+
+
+def _parts(function: Any) -> list[Any]:
+    return [value for value in function.fn.__globals__.values() if isinstance(value, triton.JITFunction)]
+
+
+def _through_torch(name: str) -> Callable[..., Any]:
+    """A libdevice function, which the interpreter lacks."""
+
+    def compute(*operands: Any) -> Any:
+        function = getattr(torch, {"div_rn": "div", "sqrt_rn": "sqrt", "rint": "round"}.get(name, name))
+        data = function(*(torch.tensor(operand.handle.data, device="cpu") for operand in operands)).numpy()
+        kind = tl.int32 if name == "signbit" else operands[0].dtype
+        handle = _TensorHandle(data.astype(interpreter._get_np_dtype(kind)), kind)
+        return tl.tensor(handle, tl.block_type(kind, list(data.shape)) if any(o.shape for o in operands) else kind)
+
+    return compute

@@ -1,0 +1,282 @@
+"""Writes the body of one kernel: its axes, then its reductions and products in turn, then its stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxpasses.codegen.emit import syntax
+from fxpasses.codegen.emit.expressions import Expressions, fits
+from fxpasses.codegen.ir.index import Axis, constant
+from fxpasses.codegen.ir.node import find
+from fxpasses.codegen.ir.program import Buffer, Dim, Store, Tiled, Tiling
+from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two
+from fxpasses.codegen.ir.values import (
+    COMBINE,
+    Apply,
+    Load,
+    Reduce,
+    Scan,
+    Substitution,
+    Value,
+    cast,
+    const,
+    identity,
+)
+
+_CACHE_LINE = 128
+
+
+@dataclass(frozen=True)
+class Body:
+    """Lines that run one program, `pid`, and the parameters that they name."""
+
+    lines: tuple[str, ...]
+    parameters: tuple[tuple[str, str], ...]  # name and type
+    arguments: tuple[Any, ...]
+
+
+def write_body(tiled: Tiled, unchanging: Set[Buffer], dependent_launch: bool) -> Body:
+    overlaps = dependent_launch and bool(tiled.kernel.dots or tiled.kernel.row)
+    writer = _Writer(tiled, unchanging if overlaps else frozenset())
+    writer.write()
+    out = writer.out
+    wait = ["gdc_wait()", "gdc_launch_dependents()"] if dependent_launch else []
+    arguments = tuple(argument for argument, _ in out.parameters)
+    return Body((*out.early, *wait, *out.lines), tuple(out.parameters.values()), arguments)
+
+
+class _Writer:
+    def __init__(self, tiled: Tiled, unchanging: Set[Buffer]) -> None:
+        self.tiled, self.kernel = tiled, tiled.kernel
+        places = sum(dim.place is not None for dim in tiled.dims)
+        self.out = Expressions(tiled.kernel, 2 if self.kernel.row or self.kernel.dots else places, unchanging)
+        self.tile = frozenset(dim.axis for dim in tiled.dims)
+
+    def write(self) -> None:
+        self.axes()
+        for reductions in _in_passes([node for node in self.kernel.nodes if isinstance(node, Reduce)]):
+            self.reduce(reductions)
+        tiling = self.tiled.tiling
+        if tiling is not None:
+            (self.multiply_and_add if tiling.block_m == 1 else self.dot)(tiling)
+        self.stores()
+
+    def axes(self) -> None:
+        program = "pid"
+        for dim in reversed(self.tiled.dims):
+            count = ceil_div(dim.axis.extent, dim.block)
+            if count == 1:
+                self.out.declare(dim, None)
+                continue
+            mine = program if dim is self.tiled.dims[0] else f"{program} % {self.out.size(count)}"
+            self.out.declare(dim, mine if dim.block == 1 else f"{mine} * {dim.block}")
+            program = f"{program} // {self.out.size(count)}"
+
+    def row(self, axis: Axis) -> Dim:
+        whole = power_of_two(hint(axis.extent))
+        return Dim(axis, whole if self.kernel.dots and fits(axis.extent, 1 << 13) else self.tiled.row_block, 1)
+
+    def accumulator(self, start: Any, *dims: Dim) -> str:
+        name = self.out.fresh("acc")
+        self.out.lines.append(f"{name} = {syntax.filled(start, str([dim.block for dim in dims]))}")
+        return name
+
+    @property
+    def tall(self) -> Dim:
+        return next(dim for dim in self.tiled.dims if dim.place == 0)
+
+    def term(self, value: Value, axis: Axis, neutral: Value) -> str:
+        """A value over a whole block of the axis, and neutral past the axis's end."""
+        out = self.out
+        text, mask = out(value), out.mask([axis])
+        zero_filled = isinstance(value, Load) and axis in value.axes and neutral is const(0, value.dtype)
+        if mask and not zero_filled:
+            return f"tl.where({mask}, {text}, {out(neutral)})"
+        return text if axis in value.axes else out.spread(text, value.axes, value.axes | {axis, self.tall.axis})
+
+    def result(self, node: Value, text: str) -> None:
+        name = self.out.names[node] = self.out.fresh()
+        self.out.statement(f"{name} = {text}")
+
+    # Reductions
+
+    def reduce(self, reductions: Sequence[Reduce]) -> None:
+        out, row = self.out, self.row(reductions[0].axis)
+        reductions = [reduction for reduction in reductions if reduction not in out.names]
+        if fits(row.axis.extent, row.block):
+            with out.across(row):
+                for r in reductions:
+                    self.result(r, syntax.reduction(r.op, self.term(r.body, r.axis, identity(r.op, r.dtype))))
+            return
+        if len(reductions) == 1 and (total := self.sum_of_exponentials(reductions[0])):
+            self.running_softmax(reductions[0], total, row)
+        elif reductions:
+            sums = [self.accumulator(identity(r.op, r.dtype), self.tall, row) for r in reductions]
+            out.eviction = "evict_last" if self.rereads() else "evict_first"
+            with out.across(row):
+                for r, acc in zip(reductions, sums, strict=True):
+                    term = self.term(r.body, r.axis, identity(r.op, r.dtype))
+                    out.statement(f"{acc} = {syntax.operation(COMBINE[r.op], acc, term)}")
+            for r, acc in zip(reductions, sums, strict=True):
+                self.result(r, syntax.reduction(r.op, acc))
+
+    def rereads(self) -> bool:
+        return any(self.kernel.row in store.value.axes for store in self.kernel.stores)
+
+    def sum_of_exponentials(self, peak: Reduce) -> Reduce | None:
+        if peak.op != "max" or not peak.dtype.is_floating_point:
+            return None
+        total = Reduce("sum", peak.axis, Apply("exp", peak.dtype, (peak.body - peak,)), peak.dtype)
+        return total if total in self.kernel.nodes else None
+
+    def running_softmax(self, peak: Reduce, total: Reduce, row: Dim) -> None:
+        """Finds a maximum and the sum of exp(x - maximum) in one pass, by rescaling the sum as the maximum grows."""
+        out, lowest = self.out, identity("max", peak.dtype)
+        top = self.accumulator(lowest, self.tall, Dim(row.axis, 1, 1))
+        acc = self.accumulator(const(0, peak.dtype), self.tall, row)
+        none, block, higher, shift = out(lowest), out.fresh(), out.fresh(), out.fresh()
+        out.eviction = "evict_last" if self.rereads() else "evict_first"
+        with out.across(row):
+            out.statement(f"{block} = {self.term(peak.body, peak.axis, lowest)}")
+            out.statement(f"{higher} = {syntax.operation('max', top, syntax.reduction('max', block))}")
+            out.statement(f"{shift} = tl.where({higher} == {none}, 0, {higher})")
+            out.statement(f"{acc} = {acc} * libdevice.exp({top} - {shift}) + libdevice.exp({block} - {shift})")
+            out.statement(f"{top} = {higher}")
+        out.names[peak] = top
+        self.result(total, f'tl.where({top} == {none}, float("nan"), {syntax.reduction("sum", acc)})')
+
+    def scan(self, scan: Scan, carry: str | None) -> None:
+        out, combine = self.out, COMBINE[scan.op]
+        block = out.fresh()
+        out.statement(f"{block} = {self.term(scan.body, scan.axis, identity(scan.op, scan.dtype))}")
+        running = f"tl.cum{scan.op}({block}, 1)"
+        self.result(scan, syntax.operation(combine, carry, running) if carry else running)
+        if carry:
+            out.statement(f"{carry} = {syntax.operation(combine, carry, syntax.reduction(scan.op, block))}")
+
+    # Products
+
+    def multiply_and_add(self, tiling: Tiling) -> None:
+        """A product of one row, which is bound by memory and has no use for the matrix unit."""
+        out, dots = self.out, self.kernel.dots
+        k = Dim(dots[0].axis, tiling.block_k, 1)
+        looped = not fits(k.axis.extent, k.block)
+        zero = const(0, torch.float32)
+        sums = [self.accumulator(zero, self.tall, k) if looped else out.fresh() for _ in dots]
+        if looped:
+            self.prefetch(tiling)
+        out.eviction = "evict_first"
+        with out.across(k):
+            for dot, acc in zip(dots, sums, strict=True):
+                left, right = (self.widened(operand, k.axis) for operand in (dot.left, dot.right))
+                out.statement(f"{acc} {'+=' if looped else '='} {left} * {right}")
+        out.eviction = ""
+        for dot, acc in zip(dots, sums, strict=True):
+            self.result(dot, syntax.reduction("sum", acc))
+
+    def widened(self, operand: Value, axis: Axis) -> str:
+        wide = cast(operand, torch.float32)
+        return (
+            self.out(wide)
+            if isinstance(operand, Load) and axis in operand.axes
+            else self.term(wide, axis, const(0, wide.dtype))
+        )
+
+    def dot(self, tiling: Tiling) -> None:
+        out, dots = self.out, self.kernel.dots
+        n, m = self.tiled.dims[-2:]
+        k = dots[0].axis
+        across, down = Dim(k, tiling.block_k, 1), Dim(Axis("kk", k.extent), tiling.block_k, 0)
+        turned = Substitution({k: down.axis.index})
+        sums = [self.accumulator(const(0, torch.float32), m, n) for _ in dots]
+        precision = (
+            f', input_precision="{"tf32" if tiling.tf32 else "ieee"}"' if dots[0].left.dtype == torch.float32 else ""
+        )
+        self.prefetch(tiling)
+        with out.across(across, down):
+            for dot, acc in zip(dots, sums, strict=True):
+                left, right = (
+                    self.operand(dot.left, across.axis, m.axis),
+                    self.operand(turned(dot.right), down.axis, n.axis),
+                )
+                out.statement(f"{acc} = tl.dot({left}, {right}, {acc}{precision})")
+        out.names.update(zip(dots, sums, strict=True))
+
+    def operand(self, value: Value, k: Axis, side: Axis) -> str:
+        out = self.out
+        text, mask = out.spread(out(value), value.axes, value.axes | {k, side}), out.mask([k])
+        return f"tl.where({mask}, {text}, 0)" if mask and not (isinstance(value, Load) and k in value.axes) else text
+
+    def prefetch(self, tiling: Tiling) -> None:
+        """Starts to fetch the first weights that the loop will need, while the kernel before is still running."""
+        out = self.out
+        for dot in self.kernel.dots:
+            for load in (dot.left, dot.right):
+                if not isinstance(load, Load) or load.buffer.storage not in out.unchanging:
+                    continue
+                sides = [out.dims[axis].place for axis in load.axes - {dot.axis} if out.dims[axis].place is not None]
+                step = _CACHE_LINE // load.dtype.itemsize
+                count = min(tiling.prefetch, hint(dot.axis.extent)) // step if type(dot.axis.extent) is int else 0
+                if len(sides) != 1 or load.index.stride(dot.axis) != 1 or not count:
+                    continue
+                line = Axis(out.fresh("line"), power_of_two(count + 1) // 2)
+                out.declare(Dim(line, line.extent, 1 - sides[0]), None)
+                ahead = Substitution({dot.axis: line.index * step})(load)
+                if isinstance(ahead, Load):
+                    pointers, mask = out.address(load.buffer, load.dtype, ahead.index), out.mask(ahead.axes, ahead.mask)
+                    safe = out.address(load.buffer, load.dtype, constant(0))
+                    out.early.append(
+                        f"prelude.prefetch({f'tl.where({mask}, {pointers}, {safe})' if mask else pointers})"
+                    )
+
+    # Stores
+
+    def stores(self) -> None:
+        row = self.kernel.row
+        inner = [s for s in self.kernel.stores if any(row in root.axes for root in s.roots)]
+        outer = [store for store in self.kernel.stores if store not in inner]
+        if row is not None and inner:
+            dim = self.row(row)
+            scans = find(Scan, (store.value for store in inner))
+            carries = [
+                None
+                if fits(row.extent, dim.block)
+                else self.accumulator(identity(s.op, s.dtype), self.tall, Dim(row, 1, 1))
+                for s in scans
+            ]
+            # What the outer stores need is loaded before the first inner store can overwrite it.
+            for store in outer:
+                self.out(store.value)
+            self.out.eviction = "" if fits(row.extent, dim.block) else "evict_first"
+            with self.out.across(dim):
+                for scan, carry in zip(scans, carries, strict=True):
+                    self.scan(scan, carry)
+                self.store_all(inner, self.tile | {row})
+        self.store_all(outer, self.tile)
+
+    def store_all(self, stores: Sequence[Store], axes: Set[Axis]) -> None:
+        out, lines = self.out, []
+        for store in stores:
+            dtype = store.value.dtype
+            value = out(store.value) + (".to(tl.uint8)" if dtype == torch.bool else "")
+            pointer = out.spread(out.address(store.buffer, dtype, store.index), store.index.axes, axes)
+            arguments = ", ".join(filter(None, [pointer, value, out.mask(axes, store.mask)]))
+            lines.append(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulate else f"tl.store({arguments})")
+        # Several threads may hold one element, and all must have read it before one of them writes it.
+        if any(store.buffer.storage in self.kernel.reads for store in stores):
+            out.statement("tl.debug_barrier()")
+        for line in lines:
+            out.statement(line)
+
+
+def _in_passes(reductions: Sequence[Reduce]) -> Iterator[list[Reduce]]:
+    """The reductions, grouped so that each group needs only the results of earlier groups."""
+    inside = {reduction: set(find(Reduce, [reduction.body])) for reduction in reductions}
+    done: set[Reduce] = set()
+    while ready := [reduction for reduction in reductions if reduction not in done and inside[reduction] <= done]:
+        done.update(ready)
+        yield ready

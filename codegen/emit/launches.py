@@ -1,0 +1,127 @@
+"""Wraps kernel bodies into whole Triton modules, one for each launch."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import textwrap
+from collections.abc import Sequence, Set
+from dataclasses import replace
+from typing import Any
+
+from fxpasses.codegen.emit.body import Body, write_body
+from fxpasses.codegen.emit.expressions import INDENT
+from fxpasses.codegen.ir.index import Axis, Index
+from fxpasses.codegen.ir.launch import Launch, Source
+from fxpasses.codegen.ir.program import Buffer, Program, Tiled
+from fxpasses.codegen.ir.sizes import Size, normal
+from fxpasses.codegen.target import Target
+
+_IMPORTS = {
+    "libdevice.": "from triton.language.extra import libdevice",
+    "gdc_": "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait",
+    "prelude.": "from fxpasses.codegen.emit import prelude",
+}
+_NAMELESS_OPS = {"to_copy", "convert_element_type", "clone", "copy"}
+
+
+def emit(program: Program, target: Target) -> Program:
+    members = [member for step in program.steps for member in (step if isinstance(step, tuple) else [step])]
+    written = frozenset().union(*(member.writes for member in members))
+    unchanging = {view.buffer.storage for view in program.inputs if view is not None} - written
+    steps = (_launch(step, unchanging, target) if isinstance(step, tuple) else step for step in program.steps)
+    return replace(program, steps=tuple(steps))
+
+
+def _launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target) -> Launch:
+    bodies = [write_body(tiled, unchanging, target.dependent_launch) for tiled in group]
+    helpers, entry = ([], bodies[0]) if len(group) == 1 else _dispatch(bodies, [tiled.programs for tiled in group])
+    ops = tuple(dict.fromkeys(op for tiled in group for op in tiled.kernel.ops))
+    tiling = group[0].tiling
+    code = "\n\n".join([*helpers, _function("@NAME@", entry, ["pid = tl.program_id(0).to(INDEX)"])])
+    name = _name(tiling and tiling.template, ops, f"{code}{group[0].warps}{tiling and tiling.stages}{entry.parameters}")
+    header = [*textwrap.wrap(", ".join(ops), 110, initial_indent="# ", subsequent_indent="# ")]
+    header += [
+        "import triton",
+        "import triton.language as tl",
+        *(line for key, line in _IMPORTS.items() if key in code),
+    ]
+    source = Source(
+        name,
+        "\n".join(header) + "\n\n\n" + code.replace("@NAME@", name),
+        tuple(kind for _, kind in entry.parameters),
+        group[0].warps,
+        tiling.stages if tiling else 1,
+        tiling.template if tiling else None,
+        ops,
+    )
+    reads, writes = (frozenset().union(*sets) for sets in zip(*((t.reads, t.writes) for t in group), strict=True))
+    return Launch(source, normal(sum(tiled.programs for tiled in group)), entry.arguments, _reach(group), reads, writes)
+
+
+def _function(name: str, body: Body, first_lines: Sequence[str] = (), first_parameters: Sequence[str] = ()) -> str:
+    parameters = ", ".join([*first_parameters, *(name for name, _ in body.parameters), "INDEX: tl.constexpr"])
+    return f"@triton.jit\ndef {name}({parameters}):\n" + "".join(
+        f"{INDENT}{line}\n" for line in (*first_lines, *body.lines)
+    )
+
+
+def _dispatch(bodies: Sequence[Body], programs: Sequence[Size]) -> tuple[list[str], Body]:
+    """Each distinct body as a function, and an entry that sends each range of programs to its own."""
+    alike: dict[Any, list[Body]] = {}
+    for body, count in zip(bodies, programs, strict=True):
+        alike.setdefault((body.lines, body.parameters, count), []).append(body)
+    parameters: dict[Any, tuple[str, str]] = {}
+
+    def parameter(argument: Any, kind: str) -> str:
+        if type(argument) is int:
+            return str(argument)
+        return parameters.setdefault((argument, kind), (f"a{len(parameters)}", kind))[0]
+
+    helpers: list[str] = []
+    lines: list[str] = []
+    start: Size = 0
+    for part, ((_, declared, count), members) in enumerate(alike.items()):
+        helpers.append(_function(f"part{part}", members[0], first_parameters=["pid"]))
+        end = normal(start + count * len(members))
+        local = "pid" if start == 0 else f"(pid - {parameter(start, 'index')})"
+        branch, arguments = [], []
+        if len(members) > 1:
+            branch.append(f"member{part} = {local} // {parameter(count, 'index')}")
+            local = f"{local} % {parameter(count, 'index')}"
+        for i, (name, kind) in enumerate(declared):
+            first, *others = (parameter(member.arguments[i], kind) for member in members)
+            for which, other in enumerate(others, 1):
+                if other != parameter(members[0].arguments[i], kind):
+                    branch.append(f"{name}_{part} = tl.where(member{part} == {which}, {other}, {first})")
+                    first = f"{name}_{part}"
+            arguments.append(first)
+        branch.append(f"part{part}({', '.join([local, *arguments])}, INDEX)")
+        if len(alike) == 1:
+            lines = branch
+        else:
+            test = "else:" if part == len(alike) - 1 else f"{'elif' if part else 'if'} pid < {parameter(end, 'index')}:"
+            lines += [test, *(INDENT + line for line in branch)]
+        start = end
+    return helpers, Body(tuple(lines), tuple(parameters.values()), tuple(argument for argument, _ in parameters))
+
+
+def _name(template: str | None, ops: Sequence[str], identity: str) -> str:
+    words = dict.fromkeys(re.sub(r"\W", "_", op.split("::")[-1].split(".")[0]).strip("_") for op in ops)
+    telling = [word for word in words if word not in _NAMELESS_OPS] or list(words)
+    digest = hashlib.sha256(f"{identity}{ops}".encode()).hexdigest()[:8]
+    return "_".join([template or "fused", *telling[:4], digest])
+
+
+def _reach(group: Sequence[Tiled]) -> tuple[Size, ...]:
+    bounds: list[Size] = []
+    for kernel in (tiled.kernel for tiled in group):
+        bounds += [axis.extent for axis in kernel.axes]
+        for node in kernel.nodes:
+            if isinstance(node, Axis):
+                bounds.append(node.extent)
+            elif isinstance(node, Index):
+                ends = [end for end in (node.low, node.high) if end is not None]
+                bounds += ends if len(ends) == 2 else [buffer.nbytes for buffer in kernel.reads | kernel.writes]
+    largest = max((abs(bound) for bound in bounds if type(bound) is int), default=0)
+    return (largest, *dict.fromkeys(bound for bound in bounds if type(bound) is not int))

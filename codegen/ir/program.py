@@ -1,0 +1,291 @@
+"""Programs: buffers, and the ordered steps that read and write them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+
+from fxpasses.codegen.ir.index import Axis, Index, weighted_sum
+from fxpasses.codegen.ir.node import Node, walk
+from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, product
+from fxpasses.codegen.ir.values import TRUE, Dot, Load, Reduce, Scan, Value
+
+Role = Literal["input", "output", "scratch", "result"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A range of memory. The caller provides inputs, outputs and scratch; a library call allocates its results."""
+
+    name: str
+    role: Role
+    dtype: torch.dtype  # what it is usually read as
+    numel: Size
+    alias_of: Buffer | None = field(default=None, repr=False)  # an earlier input that may overlap this one
+    rewritten: bool = False  # written in place, or with gaps, so that no single store defines it
+    in_parts: bool = False  # defined by several stores that do not overlap, and so need no order
+
+    @cached_property
+    def nbytes(self) -> Size:
+        return normal(self.numel * self.dtype.itemsize)
+
+    @property
+    def storage(self) -> Buffer:
+        """What orders reads and writes: buffers that may overlap have the same storage."""
+        return self.alias_of or self
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor in a buffer. The offset counts elements from the buffer's address."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+    conjugated: bool = False
+    negated: bool = False
+
+    @property
+    def numel(self) -> Size:
+        return product(self.sizes)
+
+    def address(self, at: Sequence[Index]) -> Index:
+        return weighted_sum(at, self.strides, self.offset)
+
+    def load(self, at: Sequence[Index], mask: Value = TRUE) -> Value:
+        return Load(self.buffer, self.dtype, self.address(at), mask)
+
+
+def span(sizes: Sequence[Size], strides: Sequence[Size]) -> Size:
+    """The number of elements from a tensor's first to its last."""
+    if 0 in sizes:
+        return 0
+    return normal(1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a template computes a Dot. With one row a program it needs no matrix unit."""
+
+    template: str
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    prefetch: int = 0  # how much of K to pull into the cache while the kernel before is still running
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    index: Index
+    value: Value
+    mask: Value = TRUE
+    accumulate: bool = False  # an atomic addition
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return self.index, self.value, self.mask
+
+    def map(self, change: Callable[[Any], Any]) -> Store:
+        return Store(self.buffer, change(self.index), change(self.value), change(self.mask), self.accumulate)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Stores that are made for every value of the axes, outermost axis first.
+
+    A kernel that reduces has one more axis, `row`, which its stores may use as well.
+    """
+
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    ops: tuple[str, ...]  # the ops that it came from
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return list(walk(root for store in self.stores for root in store.roots))
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [node for node in self.nodes if isinstance(node, Load)]
+
+    @cached_property
+    def dots(self) -> list[Dot]:
+        return [node for node in self.nodes if isinstance(node, Dot)]
+
+    @cached_property
+    def row(self) -> Axis | None:
+        """The axis that it reduces or scans, apart from reductions inside the operands of a Dot."""
+        roots = (root for store in self.stores for root in store.roots)
+        for node in walk(roots, enter=lambda node: not isinstance(node, Dot)):
+            if isinstance(node, Reduce | Scan):
+                return node.axis
+        return next((axis for store in self.stores for axis in store.index.axes if axis not in self.axes), None)
+
+    @cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset(load.buffer.storage for load in self.loads)
+
+    @cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset(store.buffer.storage for store in self.stores)
+
+    @property
+    def numel(self) -> Size:
+        return product(axis.extent for axis in self.axes)
+
+    def map(self, change: Callable[[Any], Any], axes: Sequence[Axis] | None = None) -> Kernel:
+        stores = tuple(store.map(change) for store in self.stores)
+        return replace(self, axes=self.axes if axes is None else tuple(axes), stores=stores)
+
+
+def loop_nest(store: Store, axes: Sequence[Axis], ops: Sequence[str]) -> Kernel:
+    """A kernel of one store, with its axes in the order in which the store runs through memory."""
+    ordered = sorted(axes, key=lambda axis: -abs(hint(store.index.stride(axis))) or -float("inf"))
+    return Kernel(tuple(ordered), (store,), tuple(dict.fromkeys(ops)))
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """The items of nested lists, tuples and dicts."""
+    if isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_leaves(change, item) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [map_leaves(change, item) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return change(tree)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A library call. Its arguments hold Views and sizes; `results` has a View for each tensor that it allocates."""
+
+    name: str
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[View | None, ...] = ()
+    mutates: tuple[Buffer, ...] = ()
+    opaque: bool = False  # not one of ATen's own ops, so that it may do anything
+    random: bool = False
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        views = leaves((self.args, self.kwargs, self.results))
+        return tuple(dict.fromkeys(view.buffer for view in views if isinstance(view, View)))
+
+    @cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset(view.buffer.storage for view in leaves((self.args, self.kwargs)) if isinstance(view, View))
+
+    @cached_property
+    def writes(self) -> frozenset[Buffer]:
+        made = [view.buffer for view in self.results if view is not None]
+        return frozenset(buffer.storage for buffer in (*made, *self.mutates, *[EFFECTS] * (self.opaque or self.random)))
+
+
+# Calls whose order matters for reasons that no buffer shows (the random generator, say) all write this one.
+EFFECTS = Buffer("effects", "result", torch.uint8, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """out = alpha * a @ b + beta * bias, before a template is chosen. All four have a leading batch dimension."""
+
+    op: str  # "mm", "addmm", "bmm" or "baddbmm"
+    a: View
+    b: View
+    out: View
+    bias: View | None
+    alpha: float
+    beta: float
+    ops: tuple[str, ...]
+
+    @property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset(view.buffer.storage for view in (self.a, self.b, self.bias) if view is not None)
+
+    @property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset((self.out.buffer,))
+
+
+@dataclass(frozen=True)
+class Program:
+    """One partition. An input is None where it is no tensor; an output is a View, a size or a constant."""
+
+    inputs: tuple[View | None, ...]
+    outputs: tuple[Any, ...]
+    steps: tuple[Any, ...]  # Calls, beside Products and Kernels, then tuples of Tiled kernels, then Launches
+
+
+def conflicts(first: Any, second: Any) -> bool:
+    """Whether two steps must keep their order."""
+    if not (first.writes.isdisjoint(second.reads) and first.reads.isdisjoint(second.writes)):
+        return True
+    return not first.writes.isdisjoint(second.writes) and not all(b.in_parts for b in first.writes & second.writes)
+
+
+def predecessors(steps: Sequence[Any]) -> list[set[int]]:
+    """For each step, the earlier ones that it must wait for."""
+    writers: dict[Buffer, list[int]] = {}
+    readers: dict[Buffer, list[int]] = {}
+    result = []
+    for i, step in enumerate(steps):
+        before = {j for buffer in step.reads for j in writers.get(buffer, ())}
+        for buffer in step.writes:
+            if not buffer.in_parts:
+                before.update(readers.pop(buffer, ()), writers.pop(buffer, ()))
+            writers.setdefault(buffer, []).append(i)
+        for buffer in step.reads - step.writes:
+            readers.setdefault(buffer, []).append(i)
+        result.append(before)
+    return result
+
+
+@dataclass(frozen=True)
+class Dim:
+    """An axis as programs share it out: `block` values each, along dimension `place` of the tile (None: a scalar)."""
+
+    axis: Axis
+    block: int
+    place: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Tiled:
+    """A kernel whose axes are those of `dims`, the last of which varies fastest from one program to the next."""
+
+    kernel: Kernel
+    dims: tuple[Dim, ...]
+    warps: int
+    row_block: int = 1  # of the reduced axis, which is looped over if it is longer than that
+    tiling: Tiling | None = None
+
+    @property
+    def programs(self) -> Size:
+        return product(ceil_div(dim.axis.extent, dim.block) for dim in self.dims)
+
+    @property
+    def reads(self) -> frozenset[Buffer]:
+        return self.kernel.reads
+
+    @property
+    def writes(self) -> frozenset[Buffer]:
+        return self.kernel.writes

@@ -1,0 +1,93 @@
+"""Ops that are rewritten into others while the graph is traced: torch's rewrites, a few of ours, and users'."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fxpasses.codegen import compat
+from fxpasses.codegen.lower.graph import is_view
+from fxpasses.codegen.lower.rules import RULES, aten
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_BEYOND_THE_CORE = """native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit
+_native_batch_norm_legit_functional _native_batch_norm_legit_no_training _batch_norm_no_update
+_batch_norm_with_update_functional batch_norm_backward _fused_rms_norm linalg_vector_norm dist addmv narrow_copy
+permute_copy view_copy unbind_copy as_strided_copy diagonal_scatter upsample_nearest1d upsample_nearest2d
+upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bilinear2d
+tril_indices triu_indices ldexp""".split()
+
+# Rewriting these would lose a fast kernel, eager's random numbers, eager's error checks or eager's accuracy.
+_KEPT_WHOLE = ("scaled_dot_product", "bernoulli", "max_unpool", "isin", "_euclidean_dist", "special_log_ndtr")
+
+_USERS: dict[compat.OpOverload, Callable[..., Any]] = {}
+
+
+def register_decomposition(op: Any) -> Callable[[Function], Function]:
+    """Decorates a function that computes `op` from other torch ops, so that it is fused instead of called.
+
+    `op` is an overload, a packet or a `torch.library.custom_op`. An op that is named as a cut stays whole.
+    """
+    overloads = compat.overloads(op)
+    if not overloads:
+        raise TypeError(f"register_decomposition needs an op, such as torch.ops.mylib.scale, and got {op!r}")
+
+    def register(function: Function) -> Function:
+        _USERS.update(dict.fromkeys(overloads, function))
+        return function
+
+    return register
+
+
+def user_decompositions() -> dict[compat.OpOverload, Callable[..., Any]]:
+    return dict(_USERS)
+
+
+def decompositions() -> dict[compat.OpOverload, Callable[..., Any]]:
+    return _built_in() | _USERS
+
+
+@cache
+def _built_in() -> dict[compat.OpOverload, Callable[..., Any]]:
+    table = compat.torch_decompositions(getattr(aten, name) for name in _BEYOND_THE_CORE if hasattr(aten, name))
+    table = {
+        op: rewrite
+        for op, rewrite in table.items()
+        if op not in RULES and not is_view(op) and not any(word in str(op) for word in _KEPT_WHOLE)
+    }
+    return table | {
+        aten._softmax.default: _softmax,
+        aten._log_softmax.default: _log_softmax,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+    }
+
+
+def _shifted(x: Tensor, dim: int) -> Tensor:
+    x = x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
+    return x - x.amax(dim, keepdim=True) if x.numel() else x
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    weights = _shifted(x, dim).exp()
+    return (weights * weights.sum(dim, keepdim=True).reciprocal()).to(torch.float32 if half_to_float else x.dtype)
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted = _shifted(x, dim)
+    return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(torch.float32 if half_to_float else x.dtype)
+
+
+def _nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, total: Tensor
+) -> Tensor:
+    """Selects by comparing with each class, which fuses; a scatter would have to be stored."""
+    grad = -(grad / total if reduction == 1 else grad)
+    if x.dim() == 2:
+        grad, target = grad.reshape(-1, 1), target.reshape(-1, 1)
+    chosen = (target == torch.arange(x.shape[-1], device=x.device)) & (target != ignore_index)
+    return torch.where(chosen, grad if weight is None else grad * weight, 0)

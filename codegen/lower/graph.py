@@ -1,0 +1,248 @@
+"""Walks an ATen graph: views cost nothing, ops with a rule become formulas, and the rest are library calls."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxpasses.codegen import compat
+from fxpasses.codegen.errors import CompileError
+from fxpasses.codegen.ir.program import Buffer, Call, Program, Role, View, leaves, map_leaves, span
+from fxpasses.codegen.ir.sizes import hint, normal, quotient, size_of
+from fxpasses.codegen.ir.values import DTYPES
+from fxpasses.codegen.lower.builder import Builder
+from fxpasses.codegen.lower.rules import RULES, aten
+from fxpasses.codegen.target import Target
+
+_UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
+_SMALL_BYTES = 1 << 20
+
+
+def lower(graph: fx.Graph, target: Target, deterministic: bool) -> Program:
+    lowering = _Lowering(graph, Builder(target, deterministic))
+    for node in graph.nodes:
+        try:
+            lowering.visit(node)
+        except Exception as error:
+            where = f"\n{node.stack_trace}" if node.stack_trace else ""
+            raise CompileError(f"fxpasses could not lower {node.format_node()}: {error!r}{where}") from error
+    return Program(tuple(lowering.inputs), lowering.outputs, tuple(lowering.builder.steps))
+
+
+def is_view(op: Any) -> bool:
+    return isinstance(op, compat.OpOverload) and (
+        op in _UNDECLARED_VIEWS or (op.is_view and op.namespace in ("aten", "prims"))
+    )
+
+
+class _Lowering:
+    def __init__(self, graph: fx.Graph, builder: Builder) -> None:
+        self.builder = builder
+        self.values: dict[fx.Node, Any] = {}
+        self.inputs: list[View | None] = []
+        self.outputs: tuple[Any, ...] = ()
+        self.first_input: dict[int, Buffer] = {}
+        self.readers, self.wanted_whole = _count_readers(graph)
+
+    def visit(self, node: fx.Node) -> None:
+        fake = node.meta.get("val")
+        args, kwargs = map_leaves(self.argument, (node.args, dict(node.kwargs)))
+        self.builder.begin(node.name, compat.op_name(node.target))
+        value: Any
+        if node.op == "output":
+            self.outputs = self.finish(list(leaves(args)))
+            return
+        if node.op == "placeholder":
+            value = self.input(fake) if isinstance(fake, torch.Tensor) else size_of(fake)
+            self.inputs.append(value if isinstance(value, View) else None)
+        elif node.target is operator.getitem:
+            value = args[0][args[1]]
+        elif compat.is_symbolic(fake) or isinstance(fake, int | float):
+            value = size_of(fake)
+        elif is_view(node.target):
+            source = node.all_input_nodes[0].meta["val"]
+            value = map_leaves(lambda result: self.view(args[0], source, result), fake)
+        else:
+            value = self.by_rule(node, fake, args, kwargs)
+            if value is NotImplemented:
+                value = self.library_call(node, fake, args, kwargs)
+        self.values[node] = value
+        if isinstance(value, View):
+            if node in self.wanted_whole:
+                self.builder.store(value)
+            elif self.readers[node] > 1:
+                self.builder.share(value)
+
+    def argument(self, value: Any) -> Any:
+        return self.values[value] if isinstance(value, fx.Node) else size_of(value)
+
+    def fresh(self, fake: Any, role: Role) -> Any:
+        if not isinstance(fake, torch.Tensor):
+            return None
+        view = self.builder.allocate(_sizes(fake.shape), fake.dtype, _sizes(fake.stride()), role)
+        return replace(view, conjugated=fake.is_conj(), negated=fake.is_neg())
+
+    def input(self, fake: torch.Tensor) -> View:
+        view = self.fresh(fake, "input")
+        first = self.first_input.setdefault(compat.storage_id(fake), view.buffer)
+        view.buffer.alias_of = None if first is view.buffer else first
+        return view
+
+    def view(self, base: View, source: torch.Tensor, fake: torch.Tensor) -> View:
+        """Any view op at all: torch has already worked out its sizes and strides."""
+        if fake.dtype != base.dtype:
+            self.builder.prepare_write(base)  # its formula and its store are no longer of the type that is read
+        start = normal((base.offset - size_of(source.storage_offset())) * base.dtype.itemsize)
+        whole = quotient(start, fake.dtype.itemsize)
+        shift = compat.floor_div(start, fake.dtype.itemsize) if whole is None else whole
+        offset = normal(shift + size_of(fake.storage_offset()))
+        sizes, strides = _sizes(fake.shape), _sizes(fake.stride())
+        return View(base.buffer, fake.dtype, sizes, strides, offset, fake.is_conj(), fake.is_neg())
+
+    def by_rule(self, node: fx.Node, fake: Any, args: Any, kwargs: Any) -> Any:
+        rule = RULES.get(node.target)  # type: ignore[arg-type]
+        if rule is None:
+            return NotImplemented
+        in_place = compat.schema(node.target).is_mutable  # type: ignore[arg-type]
+        out = args[0] if in_place else map_leaves(lambda result: self.fresh(result, "scratch"), fake)
+        given = list(leaves((args, kwargs)))
+        views = [view for view in (*given, *leaves(out)) if isinstance(view, View)]
+        if any(view.dtype not in DTYPES or view.conjugated or view.negated for view in views):
+            return NotImplemented
+        if any(isinstance(value, complex) for value in given):
+            return NotImplemented
+        if all(view.numel == 0 for view in leaves(out) if view is not None):
+            return out
+        if node.target is not aten.cat.default and any(view.numel == 0 for view in views):
+            return NotImplemented
+        return NotImplemented if rule(self.builder, out, *args, **kwargs) is NotImplemented else out
+
+    def library_call(self, node: fx.Node, fake: Any, args: Any, kwargs: Any) -> Any:
+        target = node.target
+        given = [view for view in leaves((args, kwargs)) if isinstance(view, View)]
+        mutated = _mutated_arguments(target, args, kwargs)
+        for view in given:
+            self.builder.store(view)
+        for view in mutated:
+            self.builder.prepare_write(view)
+        aliases = {
+            compat.storage_id(source.meta["val"]): source
+            for source in node.all_input_nodes
+            if isinstance(source.meta.get("val"), torch.Tensor) and _may_return_an_argument(target)
+        }
+        allocated: list[View | None] = []
+
+        def result(fake: Any) -> Any:
+            source = aliases.get(compat.storage_id(fake)) if isinstance(fake, torch.Tensor) else None
+            allocated.append(None if source else self.fresh(fake, "result"))
+            if source:
+                return self.view(self.values[source], source.meta["val"], fake)
+            return allocated[-1] or size_of(fake)
+
+        value = map_leaves(result, fake)
+        opaque = getattr(target, "namespace", None) not in ("aten", "prims")
+        seeded = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+        random = seeded and _by_name(target, args, kwargs).get("dropout_p") != 0
+        written = tuple(view.buffer for view in mutated)
+        self.builder.steps.append(
+            Call(compat.op_name(target), target, args, kwargs, tuple(allocated), written, opaque, random)
+        )
+        return value
+
+    def finish(self, outputs: list[Any]) -> tuple[Any, ...]:
+        """Gives each output that is not a view of an input a buffer that the caller provides."""
+        builder = self.builder
+        builder.begin("output", "aten::clone.default")
+        by_buffer: dict[Buffer, dict[View, None]] = {}
+        for view in outputs:
+            if isinstance(view, View) and view.buffer.role != "input":
+                by_buffer.setdefault(view.buffer, {})[view] = None
+        moved: dict[View, View] = {}
+        for buffer, (first, *others) in by_buffer.items():
+            builder.begin(buffer.name, "aten::clone.default")
+            if not others and self.is_better_alone(first):
+                # Only the part that leaves is stored, so that the rest can stay in registers.
+                extent = normal(first.offset + span(first.sizes, first.strides))
+                moved[first] = replace(first, buffer=Buffer(buffer.name, "output", first.dtype, extent))
+                builder.store(builder.define(moved[first], lambda at, first=first: builder.read(first, at)))  # type: ignore[misc]
+            elif buffer.role == "result":
+                copy = builder.copy_bits(buffer, "output")
+                moved.update({view: replace(view, buffer=copy) for view in (first, *others)})
+            else:
+                builder.store(first).buffer.role = "output"
+        return tuple(moved.get(view, view) if isinstance(view, View) else view for view in outputs)
+
+    def is_better_alone(self, view: View) -> bool:
+        whole = hint(view.buffer.nbytes)
+        if view.buffer.rewritten or view.buffer.role == "result" or view.dtype not in DTYPES:
+            return False
+        if not 0 < hint(view.numel) * view.dtype.itemsize < whole or not _is_disjoint(view):
+            return False
+        return self.builder.is_pending(view) or whole <= _SMALL_BYTES
+
+
+def _sizes(values: Any) -> tuple[Any, ...]:
+    return tuple(map(size_of, values))
+
+
+def _is_disjoint(view: View) -> bool:
+    """Whether no two elements share an address."""
+    reach = 0
+    for stride, size in sorted(zip(map(hint, view.strides), map(hint, view.sizes), strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True
+
+
+def _count_readers(graph: fx.Graph) -> tuple[Counter[fx.Node], set[fx.Node]]:
+    """How many ops read each tensor through any view, and which tensors will have to be stored anyway."""
+    readers: Counter[fx.Node] = Counter()
+    stored: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        for user in node.users:
+            if is_view(user.target) or (user.target is operator.getitem and is_view(node.target)):
+                readers[node] += readers[user]
+                if user in stored and _numel(user) >= _numel(node):
+                    stored.add(node)
+            elif not compat.is_symbolic(user.meta.get("val")):
+                readers[node] += 1
+                if user.target not in RULES and user.target is not operator.getitem:
+                    stored.add(node)
+    # A view is stored by way of its base, and only if it covers all of it.
+    return readers, {node for node in stored if not is_view(node.target) and not _is_item_of_view(node)}
+
+
+def _is_item_of_view(node: fx.Node) -> bool:
+    return node.target is operator.getitem and is_view(node.all_input_nodes[0].target)
+
+
+def _numel(node: fx.Node) -> int:
+    fake = node.meta.get("val")
+    return hint(size_of(fake.numel())) if isinstance(fake, torch.Tensor) else 0
+
+
+def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    declared = compat.schema(op).arguments
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def _mutated_arguments(target: Any, args: Any, kwargs: Any) -> list[View]:
+    if isinstance(target, compat.OpOverload):
+        given = _by_name(target, args, kwargs)
+        values = [
+            given[a.name] for a in compat.schema(target).arguments if a.alias_info is not None and a.alias_info.is_write
+        ]
+    else:
+        values = [args, kwargs]  # a user's Triton kernel may write any tensor that it is given
+    return [view for view in leaves(values) if isinstance(view, View)]
+
+
+def _may_return_an_argument(target: Any) -> bool:
+    return isinstance(target, compat.OpOverload) and any(r.alias_info for r in compat.schema(target).returns)

@@ -1,0 +1,68 @@
+"""Matrix products. Which template computes each is decided later."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fxpasses.codegen.ir.index import coordinates, dense_order
+from fxpasses.codegen.ir.program import Product, View
+from fxpasses.codegen.ir.sizes import product
+from fxpasses.codegen.ir.values import HALVES
+from fxpasses.codegen.lower.builder import Builder
+from fxpasses.codegen.lower.rules import aten, rule
+
+
+def _batched(view: View) -> View:
+    added = 3 - len(view.sizes)
+    return replace(view, sizes=(1,) * added + view.sizes, strides=(0,) * added + view.strides)
+
+
+def _product(builder: Builder, op: str, out: View, a: View, b: View, bias: View | None, alpha: Any, beta: Any) -> Any:
+    plain_scales = all(isinstance(scale, int | float) for scale in (alpha, beta))
+    if out.dtype not in (*HALVES, torch.float32) or not plain_scales or {a.dtype, b.dtype} != {out.dtype}:
+        return NotImplemented
+    # With beta = 0 the bias is not read, so that a NaN in it does not spread.
+    bias = _batched(builder.store(bias)) if bias is not None and beta != 0 else None
+    a, b = _batched(builder.store(a)), _batched(builder.store(b))
+    builder.steps.append(Product(op, a, b, _batched(out), bias, alpha, beta, tuple(builder.ops)))
+    return out
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def _mm(builder: Builder, out: View, a: View, b: View) -> Any:
+    return _product(builder, "mm" if len(a.sizes) == 2 else "bmm", out, a, b, None, 1, 0)
+
+
+@rule(aten.addmm.default, aten.baddbmm.default)
+def _addmm(builder: Builder, out: View, bias: View, a: View, b: View, beta: Any = 1, alpha: Any = 1) -> Any:
+    return _product(builder, "addmm" if len(a.sizes) == 2 else "baddbmm", out, a, b, bias, alpha, beta)
+
+
+def _pixels(image: View) -> View | None:
+    """A channels-last image as a matrix with one row a pixel."""
+    at = coordinates(image.sizes)
+    in_order = [axis for index in (at[0], *at[2:], at[1]) for axis in index.axes]
+    if dense_order(image.address(at) - image.offset) != in_order:
+        return None
+    channels = image.sizes[1]
+    return replace(image, sizes=(product((image.sizes[0], *image.sizes[2:])), channels), strides=(channels, 1))
+
+
+@rule(aten.convolution.default)
+def _pointwise_convolution(
+    builder: Builder, out: View, x: View, weight: View, bias: View | None, stride: Any, padding: Any, dilation: Any,
+    transposed: bool, output_padding: Any, groups: int,
+) -> Any:  # fmt: skip
+    """A 1x1 convolution of a channels-last image is a product, and so can take an epilogue.
+
+    float32 stays with the library, where convolutions have a TF32 setting of their own.
+    """
+    plain = not transposed and groups == 1 and {*weight.sizes[2:], *stride} == {1} and set(padding) == {0}
+    pixels, result = _pixels(x), _pixels(out)
+    if not plain or out.dtype not in HALVES or pixels is None or result is None:
+        return NotImplemented
+    matrix = replace(weight, sizes=weight.sizes[1::-1], strides=weight.strides[1::-1])
+    return _product(builder, "mm" if bias is None else "addmm", result, pixels, matrix, bias, 1, 1)

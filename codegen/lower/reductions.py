@@ -1,0 +1,172 @@
+"""Reductions and scans over any dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from fxpasses.codegen.ir.index import Axis, Index, constant, coordinates, dense_strides, weighted_sum
+from fxpasses.codegen.ir.program import Store, View, loop_nest
+from fxpasses.codegen.ir.sizes import Size, hint, product
+from fxpasses.codegen.ir.values import Scan, Value, apply, cast, identity, position, where, wide
+from fxpasses.codegen.lower.builder import Builder
+from fxpasses.codegen.lower.rules import along, aten, number, prims, rule
+
+_LONGEST_SCAN = 1 << 16  # one program walks each row, so the library is faster on a few very long ones
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return wide(dtype) if dtype.is_floating_point or dtype == torch.int64 else torch.int32
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A tensor seen as rows to reduce."""
+
+    builder: Builder
+    x: View
+    dims: tuple[int, ...]
+
+    @classmethod
+    def of(cls, builder: Builder, x: View, dim: Any) -> _Rows:
+        named = [dim] if isinstance(dim, int) else dim or range(len(x.sizes))
+        return cls(builder, x, tuple(sorted(d % len(x.sizes) for d in named if x.sizes)))
+
+    @property
+    def count(self) -> Size:
+        return product(self.x.sizes[d] for d in self.dims)
+
+    def kept(self, at: list[Index]) -> list[Index]:
+        """An element of the result, whether or not that keeps the reduced dimensions, as a row of x."""
+        rest = iter(at)
+        return (
+            at
+            if len(at) == len(self.x.sizes)
+            else [constant(0) if d in self.dims else next(rest) for d in range(len(self.x.sizes))]
+        )
+
+    def fold(self, op: str, at: list[Index], term: Callable[[Value, list[Index]], Value]) -> Value:
+        """Reduces term(element, its coordinates) over one row, in the order of memory."""
+        order = sorted(self.dims, key=lambda d: -hint(self.x.strides[d]))
+
+        def formula(inner: list[Index]) -> Value:
+            full = self.kept(at)
+            for dim, index in zip(order, inner, strict=True):
+                full = along(full, dim, index)
+            return term(self.builder.read(self.x, full), full)
+
+        return self.builder.fold(op, [self.x.sizes[d] for d in order], formula)
+
+    def statistic(self, dtype: torch.dtype, formula: Callable[[list[Index]], Value]) -> Callable[[list[Index]], Value]:
+        """A value for each row, which a later reduction reads."""
+        sizes = [1 if d in self.dims else size for d, size in enumerate(self.x.sizes)]
+        view = self.builder.define(self.builder.allocate(sizes, dtype), formula)
+        return lambda at: self.builder.read(view, self.kept(at))
+
+    def mean(self, at: list[Index], dtype: torch.dtype) -> Value:
+        return self.fold("sum", at, lambda x, _: cast(cast(x, dtype), wide(dtype))) / number(self.count, wide(dtype))
+
+
+def _plain(
+    op: str, builder: Builder, out: View, x: View, dim: Any = None, keepdim: bool = False, **kwargs: Any
+) -> None:
+    rows = _Rows.of(builder, x, dim)
+    builder.define(
+        out, lambda at: rows.fold(op, at, lambda value, _: cast(cast(value, out.dtype), accumulator(out.dtype)))
+    )
+
+
+rule(aten.sum.default, aten.sum.dim_IntList)(partial(_plain, "sum"))
+rule(aten.prod.default, aten.prod.dim_int)(partial(_plain, "prod"))
+rule(aten.amax, aten.max.default)(partial(_plain, "max"))
+rule(aten.amin, aten.min.default)(partial(_plain, "min"))
+
+
+def _logical(op: str, builder: Builder, out: View, x: View, dim: Any = None, keepdim: bool = False) -> None:
+    rows = (
+        _Rows(builder, x, ()) if dim is not None and not isinstance(dim, int) and not dim else _Rows.of(builder, x, dim)
+    )
+    builder.define(out, lambda at: rows.fold(op, at, lambda value, _: cast(cast(value, torch.bool), torch.int32)))
+
+
+rule(aten.any.default, aten.any.dim, aten.any.dims)(partial(_logical, "max"))
+rule(aten.all.default, aten.all.dim, aten.all.dims)(partial(_logical, "min"))
+
+
+@rule(aten.mean.default, aten.mean.dim)
+def _mean(builder: Builder, out: View, x: View, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> None:
+    rows = _Rows.of(builder, x, dim)
+    builder.define(out, lambda at: rows.mean(at, wide(out.dtype)))
+
+
+@rule(aten.var.correction, aten.var_mean.correction, prims.var)
+def _variance(
+    builder: Builder, out: Any, x: View, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> None:
+    variance, *wanted_mean = out if isinstance(out, tuple | list) else (out,)
+    rows, dtype = _Rows.of(builder, x, dim), wide(variance.dtype)
+    mean = rows.statistic(dtype, lambda at: rows.mean(at, dtype))
+    freedom = rows.count - (1 if correction is None else correction)
+    divisor = (
+        number(max(freedom, 0), dtype) if isinstance(freedom, int | float) else apply("max", number(freedom, dtype), 0)
+    )
+
+    def formula(at: list[Index]) -> Value:
+        # Two passes: a sum of raw squares would lose the variance of values with a large mean.
+        center = mean(at)
+        return (
+            rows.fold("sum", at, lambda value, _: (cast(value, dtype) - center) * (cast(value, dtype) - center))
+            / divisor
+        )
+
+    builder.define(variance, formula)
+    for view in wanted_mean:
+        builder.define(view, mean)
+
+
+def _extremum(op: str, builder: Builder, out: Any, x: View, dim: Any = None, keepdim: bool = False) -> None:
+    *values, indices = out if isinstance(out, tuple | list) else (out,)
+    rows, dtype = _Rows.of(builder, x, dim), accumulator(x.dtype)
+    best = rows.statistic(dtype, lambda at: rows.fold(op, at, lambda value, _: cast(value, dtype)))
+    strides = dense_strides([x.sizes[d] for d in rows.dims])
+
+    def first_match(at: list[Index]) -> Value:
+        def candidate(value: Value, full: list[Index]) -> Value:
+            value = cast(value, dtype)
+            matches = apply("eq", value, best(at)) | apply("ne", value, value)
+            return where(
+                matches, position(weighted_sum([full[d] for d in rows.dims], strides)), identity("min", torch.int64)
+            )
+
+        return rows.fold("min", at, candidate)
+
+    builder.define(indices, first_match)
+    for view in values:
+        builder.define(view, best)
+
+
+rule(aten.argmax, aten.max.dim)(partial(_extremum, "max"))
+rule(aten.argmin, aten.min.dim)(partial(_extremum, "min"))
+
+
+def _scan(op: str, builder: Builder, out: View, x: View, dim: int, dtype: Any = None) -> Any:
+    if not x.sizes or x.sizes[dim] == 1:
+        return builder.define(out, lambda at: builder.read(x, at))
+    if hint(x.sizes[dim]) > max(_LONGEST_SCAN, hint(x.numel) // builder.target.processors):
+        return NotImplemented
+    axis, total = Axis("r", x.sizes[dim]), accumulator(out.dtype)
+    at = along(coordinates(x.sizes), dim, axis.index)
+    body = cast(cast(builder.read(x, at), out.dtype), total)
+    store = Store(out.buffer, out.address(at), cast(Scan(op, axis, body, total), out.dtype))
+    out.buffer.rewritten = True  # keeps the scan out of other kernels: its axis cannot be substituted
+    kernel = loop_nest(store, [a for index in at for a in index.axes], builder.ops)
+    builder.steps.append(replace(kernel, axes=tuple(a for a in kernel.axes if a is not axis)))
+    return out
+
+
+rule(aten.cumsum.default)(partial(_scan, "sum"))
+rule(aten.cumprod.default)(partial(_scan, "prod"))

@@ -1,0 +1,74 @@
+"""Reshapes a kernel's loops without changing what it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, constant, unflatten
+from fxpasses.codegen.ir.node import Node
+from fxpasses.codegen.ir.program import Kernel
+from fxpasses.codegen.ir.sizes import hint, normal, product, quotient
+from fxpasses.codegen.ir.values import Substitution
+
+
+def split_axis(kernel: Kernel, nodes: Iterable[Node]) -> Kernel | None:
+    """Splits one axis in two where that removes a division in `nodes`, or returns None."""
+    for node in nodes:
+        if not isinstance(node, Div | Mod):
+            continue
+        for axis, coefficient in node.of.terms:
+            if not isinstance(axis, Axis) or axis not in kernel.axes or hint(coefficient) <= 0:
+                continue
+            step = quotient(node.by, coefficient)
+            count = None if step is None or step == 1 else quotient(axis.extent, step)
+            if count is not None and count != 1:
+                outer, inner = Axis(axis.name + "o", count), Axis(axis.name + "i", step)
+                place = kernel.axes.index(axis)
+                axes = (*kernel.axes[:place], outer, inner, *kernel.axes[place + 1 :])
+                return kernel.map(Substitution({axis: outer.index * step + inner.index}), axes)
+    return None
+
+
+def tidy(kernel: Kernel) -> Kernel:
+    """The same kernel on the fewest axes that need no division, named x0, x1, ..."""
+    while split := split_axis(kernel, kernel.nodes):
+        kernel = split
+    strides = [dict(node.terms) for node in kernel.nodes if isinstance(node, Index)]
+    runs = [[axis] for axis in kernel.axes[:1]]
+    for outer, inner in pairwise(kernel.axes):
+        if all(terms.get(outer, 0) == normal(terms.get(inner, 0) * inner.extent) for terms in strides):
+            runs[-1].append(inner)
+        else:
+            runs.append([inner])
+    axes = [Axis(f"x{i}", product(axis.extent for axis in run)) for i, run in enumerate(runs)]
+    if tuple(axes) == kernel.axes:
+        return kernel
+    mapping = {axis: constant(0) for axis in kernel.axes} | {
+        run[-1]: new.index for run, new in zip(runs, axes, strict=True)
+    }
+    return kernel.map(Substitution(mapping), axes)
+
+
+def joined(axes: Sequence[Axis], flat: Axis) -> dict[Axis, Index]:
+    """The axes as digits of one that runs over them all."""
+    return dict(zip(axes, unflatten(flat.index, [axis.extent for axis in axes]), strict=True))
+
+
+def product_axes(kernel: Kernel) -> tuple[list[Axis], list[Axis], list[Axis]]:
+    """The batch, row and column axes of a kernel's products."""
+    left = frozenset().union(*(dot.left.axes for dot in kernel.dots))
+    right = frozenset().union(*(dot.right.axes for dot in kernel.dots))
+    rows = [axis for axis in kernel.axes if axis in left and axis not in right]
+    columns = [axis for axis in kernel.axes if axis in right and axis not in left]
+    return [axis for axis in kernel.axes if axis not in rows + columns], rows, columns
+
+
+def reduces_columns(kernel: Kernel) -> bool:
+    """Whether neighbours in memory mostly lie in different rows of a reduction."""
+    votes = 0
+    for load in kernel.loads:
+        if kernel.row in load.axes and len(load.axes) > 1:
+            unit = [atom for atom, coefficient in load.index.terms if coefficient in (1, -1)]
+            votes += sum(-1 if kernel.row in atom.axes else 1 for atom in unit if atom.axes)
+    return votes > 0

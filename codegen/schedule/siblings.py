@@ -1,0 +1,66 @@
+"""Lets independent kernels share one launch, each on its own range of programs."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fxpasses.codegen.ir.program import Tiled, predecessors
+from fxpasses.codegen.ir.sizes import hint
+from fxpasses.codegen.target import Target
+
+_MAX_MEMBERS, _MAX_SHAPES, _MAX_BUFFERS = 16, 4, 160
+
+
+def share_launches(steps: Sequence[Any], target: Target) -> Iterator[Any]:
+    """The steps in an order in which they can run, with the Tiled kernels gathered into tuples."""
+    before = predecessors(steps)
+    depths: list[int] = []
+    open_groups: dict[Any, list[list[int]]] = defaultdict(list)
+    group_of: list[list[int]] = []
+    for i, step in enumerate(steps):
+        # Steps at one depth cannot depend on each other, so joining them makes no cycle.
+        depths.append(1 + max((depths[j] for j in before[i]), default=0))
+        group: list[int] = []
+        if isinstance(step, Tiled):
+            tiling = step.tiling and (step.tiling.template, step.tiling.stages)
+            groups = open_groups[depths[i], step.warps, tiling]
+            group = next((g for g in groups[-8:] if _fits([steps[j] for j in g], step, target)), group)
+            if not group:
+                groups.append(group)
+        group.append(i)
+        group_of.append(group)
+    for group in _in_order(group_of, before):
+        yield tuple(steps[i] for i in group) if isinstance(steps[group[0]], Tiled) else steps[group[0]]
+
+
+def _fits(group: list[Tiled], new: Tiled, target: Target) -> bool:
+    members = [*group, new]
+    shapes = {(member.dims, member.kernel.ops) for member in members}
+    buffers = sum(len(member.reads | member.writes) for member in members)
+    if len(members) > _MAX_MEMBERS or len(shapes) > _MAX_SHAPES or buffers > _MAX_BUFFERS:
+        return False
+    related = any(member.writes & new.writes or (new.tiling and member.reads & new.reads) for member in group)
+    # A kernel that fills the device gains nothing from company, and would be held to the others' registers.
+    small = all(hint(member.programs) <= 4 * target.processors for member in members)
+    return related or (small and (len(shapes) == 1 or new.tiling is None))
+
+
+def _in_order(group_of: list[list[int]], before: list[set[int]]) -> Iterator[list[int]]:
+    """The groups in program order, as far as their members' dependencies allow."""
+    waits: dict[int, set[int]] = {group[0]: set() for group in group_of}
+    releases: dict[int, set[int]] = defaultdict(set)
+    for i, earlier in enumerate(before):
+        for j in earlier:
+            waits[group_of[i][0]].add(group_of[j][0])
+            releases[group_of[j][0]].add(group_of[i][0])
+    ready = [leader for leader, missing in waits.items() if not missing]
+    while ready:
+        leader = heapq.heappop(ready)
+        yield group_of[leader]
+        for follower in releases[leader]:
+            waits[follower].remove(leader)
+            if not waits[follower]:
+                heapq.heappush(ready, follower)

@@ -1,0 +1,23 @@
+"""Matrix products: the templates, the choices among them, and where a choice comes from."""
+
+from fxpasses.codegen.templates.choices import Choice, Extras, generate_choices
+from fxpasses.codegen.templates.expansions import TEMPLATES
+from fxpasses.codegen.templates.heuristics import heuristics_key, override_heuristic, register_heuristic
+from fxpasses.codegen.templates.problem import Problem
+from fxpasses.codegen.templates.selection import Decision, Selector
+from fxpasses.codegen.templates.table import Entry, LookupTable
+
+__all__ = [
+    "TEMPLATES",
+    "Choice",
+    "Decision",
+    "Entry",
+    "Extras",
+    "LookupTable",
+    "Problem",
+    "Selector",
+    "generate_choices",
+    "heuristics_key",
+    "override_heuristic",
+    "register_heuristic",
+]

@@ -1,0 +1,77 @@
+"""Choices: a template with its parameters, applied to one product, and built only when it is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fxpasses.codegen.errors import TemplateError
+from fxpasses.codegen.ir.program import Product, View
+from fxpasses.codegen.target import Target
+from fxpasses.codegen.templates.defaults import ranking
+from fxpasses.codegen.templates.expansions import TEMPLATES, expand
+from fxpasses.codegen.templates.heuristics import heuristic_for
+from fxpasses.codegen.templates.problem import Problem
+
+
+@dataclass(frozen=True)
+class Extras:
+    """Arguments that belong to the op and not to its configuration, and so are never stored in a table."""
+
+    alpha: float
+    beta: float
+    epilogue: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Built:
+    steps: tuple[Any, ...]
+    annotations: Mapping[str, Any]  # "choice" leads back to the Choice
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    template: str
+    parameters: Mapping[str, int]
+    product: Product
+    problem: Problem
+    target: Target
+
+    @property
+    def inputs(self) -> tuple[View, ...]:
+        return tuple(view for view in (self.product.a, self.product.b, self.product.bias) if view is not None)
+
+    @property
+    def layout(self) -> View:
+        return self.product.out
+
+    @property
+    def extras(self) -> Extras:
+        return Extras(self.product.alpha, self.product.beta, self.problem.fused)
+
+    @cached_property
+    def outcome(self) -> Built | TemplateError:
+        """Its steps, or why there are none. The first use builds them, and either outcome is remembered."""
+        try:
+            steps = expand(self.template, self.parameters, self.product, self.target, self.problem.tf32)
+        except TemplateError as error:
+            return error
+        return Built(tuple(steps), {"choice": self})
+
+
+def generate_choices(
+    product: Product,
+    problem: Problem,
+    target: Target,
+    templates: Sequence[str] | None = None,
+    overrides: Mapping[str, int] | None = None,
+) -> Iterator[Choice]:
+    """The choices that the heuristics offer, best first. An override applies to the templates that take it."""
+    for template in ranking(problem, target):
+        if templates is None or template in templates:
+            defaults = TEMPLATES[template].defaults
+            forced = {key: value for key, value in (overrides or {}).items() if key in defaults}
+            for parameters in heuristic_for(template, target.device_type, problem.op)(problem, target):
+                yield Choice(template, {**defaults, **parameters, **forced}, product, problem, target)

@@ -1,0 +1,58 @@
+"""The registry of heuristics: for a template, a device type and an op, the parameters worth trying, best first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from fxpasses.codegen.target import Target
+from fxpasses.codegen.templates import defaults
+from fxpasses.codegen.templates.expansions import check_parameters
+from fxpasses.codegen.templates.problem import Problem
+
+Heuristic = Callable[[Problem, Target], Iterable[Mapping[str, int]]]
+Key = tuple[str, str | None, str | None]
+
+_REGISTERED: dict[Key, Heuristic] = {}
+# Not per thread: autograd compiles a backward on a thread of its own.
+_OVERRIDES: list[tuple[Key, Heuristic]] = []
+
+
+def register_heuristic(
+    template: str, device_type: str | None = None, op: str | None = None
+) -> Callable[[Heuristic], Heuristic]:
+    """Decorates `heuristic(problem, target)`, which yields parameters. None stands for every device type, or op."""
+    check_parameters(template, {})
+
+    def register(heuristic: Heuristic) -> Heuristic:
+        _REGISTERED[template, device_type, op] = heuristic
+        return heuristic
+
+    return register
+
+
+@contextmanager
+def override_heuristic(
+    template: str, heuristic: Heuristic, device_type: str | None = None, op: str | None = None
+) -> Iterator[None]:
+    """Replaces a heuristic for the graphs that are compiled inside a `with` block."""
+    check_parameters(template, {})
+    entry = (template, device_type, op), heuristic
+    _OVERRIDES.append(entry)
+    try:
+        yield
+    finally:
+        _OVERRIDES.remove(entry)
+
+
+def heuristic_for(template: str, device_type: str, op: str) -> Heuristic:
+    keys = [(template, device_type, op), (template, device_type, None), (template, None, op), (template, None, None)]
+    overrides = [heuristic for key, heuristic in _OVERRIDES if key in keys]
+    registered = [_REGISTERED[key] for key in keys if key in _REGISTERED]
+    return [*overrides[::-1], *registered, defaults.HEURISTICS[template]][0]
+
+
+def heuristics_key(device_type: str) -> str | None:
+    """For a cache key. None if a user's function has a say on this device, since code has no key."""
+    custom = [*_REGISTERED, *(key for key, _ in _OVERRIDES)]
+    return None if any(device in (None, device_type) for _, device, _ in custom) else "default"

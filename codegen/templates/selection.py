@@ -1,0 +1,127 @@
+"""Settles on one choice for each product: from the lookup table, else by timing, else by the heuristics."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fxpasses.codegen.errors import LookupTableError
+from fxpasses.codegen.ir.node import Rewriter
+from fxpasses.codegen.ir.program import Buffer, Kernel, Product, Program, View
+from fxpasses.codegen.ir.values import Indirect, Load
+from fxpasses.codegen.target import Target
+from fxpasses.codegen.templates.choices import Built, Choice, generate_choices
+from fxpasses.codegen.templates.problem import Problem
+from fxpasses.codegen.templates.table import Entry, LookupTable
+
+log = logging.getLogger("fxpasses.templates")
+
+# Takes a title and programs that should all compute what the first does. Gives each one's time, or infinity.
+Timer = Callable[[str, Sequence[Program]], Sequence[float]]
+
+
+@dataclass(frozen=True)
+class Decision:
+    product: str
+    key: str
+    template: str
+    parameters: Mapping[str, int]
+    origin: str  # "table", "autotune" or "heuristic"
+
+
+@dataclass
+class Selector:
+    target: Target
+    templates: Sequence[str] | None = None
+    table: LookupTable | None = None
+    timer: Timer | None = None
+    tuned: dict[str, Entry] = field(default_factory=dict)  # so that repeated layers are timed once
+
+    def apply(self, program: Program) -> tuple[Program, tuple[Decision, ...]]:
+        readers: dict[Buffer, list[Kernel]] = defaultdict(list)
+        for step in program.steps:
+            for buffer in step.reads if isinstance(step, Kernel) else ():
+                readers[buffer].append(step)
+        steps: list[Any] = []
+        decisions = []
+        for step in program.steps:
+            if not isinstance(step, Product):
+                steps.append(step)
+                continue
+            neighbours = readers[step.out.buffer]
+            ops = [op for kernel in neighbours if kernel.row is None for op in kernel.ops]
+            problem = Problem.of(
+                step, tuple(dict.fromkeys(op.split("::")[1].split(".")[0] for op in ops)), self.target.tf32
+            )
+            built, origin = self._select(step, problem, neighbours)
+            choice = built.annotations["choice"]
+            decisions.append(Decision(str(problem), problem.key, choice.template, dict(choice.parameters), origin))
+            steps += built.steps
+        return replace(program, steps=tuple(steps)), tuple(decisions)
+
+    def _select(self, product: Product, problem: Problem, neighbours: Sequence[Kernel]) -> tuple[Built, str]:
+        entry, origin = self.tuned.get(problem.key), "autotune"
+        if entry is None and self.table is not None:
+            entry, origin = self.table.get(self.target.name, problem.key), "table"
+            entry = entry if entry and (self.templates is None or entry.template in self.templates) else None
+        if entry is None and self.timer is not None:
+            entry, origin = self._tune(product, problem, neighbours, self.timer), "autotune"
+        if entry is None:
+            return next(self._buildable(product, problem)), "heuristic"
+        outcome = Choice(entry.template, entry.parameters, product, problem, self.target).outcome
+        if not isinstance(outcome, Built):
+            path = self.table and self.table.path
+            raise LookupTableError(
+                f"{path}: the entry {problem.key!r} cannot be built: {outcome}. Change or delete it."
+            )
+        return outcome, origin
+
+    def _buildable(self, product: Product, problem: Problem) -> Iterator[Built]:
+        """The allowed choices that can be built; failing those, any; failing those, the library."""
+        groups = [generate_choices(product, problem, self.target, names) for names in (self.templates, None)]
+        for choices in (*groups, [Choice("aten", {}, product, problem, self.target)]):
+            found = False
+            for choice in choices:
+                if isinstance(choice.outcome, Built):
+                    found = True
+                    yield choice.outcome
+                else:
+                    log.info("%s: skipping a choice: %s", problem, choice.outcome)
+            if found:
+                return
+
+    def _tune(self, product: Product, problem: Problem, neighbours: Sequence[Kernel], timer: Timer) -> Entry:
+        offered = [built.annotations["choice"] for built in self._buildable(product, problem)]
+        entries = [Entry(choice.template, choice.parameters) for choice in offered]
+        trials = [_trial(product, problem, neighbours, entry, self.target) for entry in (Entry("aten", {}), *entries)]
+        times = timer(str(problem), trials)[1:]
+        winner = self.tuned[problem.key] = entries[times.index(min(times))]
+        if self.table is not None:
+            self.table.record(self.target.name, problem.key, winner)
+        return winner
+
+
+def _trial(product: Product, problem: Problem, neighbours: Sequence[Kernel], entry: Entry, target: Target) -> Program:
+    """The product and the kernels that read it, as a program of their own on buffers of their own."""
+    safe = [k for k in neighbours if not k.reads & k.writes and not any(isinstance(n, Indirect) for n in k.nodes)]
+    results = [store.buffer for kernel in safe for store in kernel.stores] or [product.out.buffer]
+    copies: dict[Buffer, Buffer] = {}
+
+    def copy(buffer: Buffer) -> Buffer:
+        role: Any = "output" if buffer in results else "scratch" if buffer is product.out.buffer else "input"
+        return copies.setdefault(buffer, Buffer(buffer.name, role, buffer.dtype, buffer.numel))
+
+    views = {name: getattr(product, name) for name in ("a", "b", "bias", "out")}
+    alone = replace(product, **{name: view and replace(view, buffer=copy(view.buffer)) for name, view in views.items()})
+    built = Choice(entry.template, entry.parameters, alone, problem, target).outcome
+    assert isinstance(built, Built)
+    move = Rewriter(lambda n: Load(copy(n.buffer), n.dtype, n.index, n.mask) if isinstance(n, Load) else n)
+    kernels = [replace(k, stores=tuple(replace(s.map(move), buffer=copy(s.buffer)) for s in k.stores)) for k in safe]
+    inputs, outputs = (
+        tuple(View(b, b.dtype, (b.numel,), (1,)) for b in copies.values() if b.role == role)
+        for role in ("input", "output")
+    )
+    return Program(inputs, outputs, (*built.steps, *kernels))

@@ -1,0 +1,42 @@
+"""A compiled graph: a runner that can be stored in the disk cache and started again."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import replace
+from typing import Any
+
+from fxpasses import pickling
+from fxpasses.codegen.compiler import Variant
+from fxpasses.codegen.ir.launch import Launch
+from fxpasses.codegen.ir.sizes import TRACED
+from fxpasses.record import GraphRecord
+from fxpasses.runtime import Runner, Script, SizedLaunch
+from fxpasses.setting import Setting
+
+
+class CompiledGraph(Runner):
+    def __init__(self, script: Script, record: GraphRecord) -> None:
+        self.script, self.record = script, record
+
+    def start(self, setting: Setting) -> None:
+        """Makes it callable. The kernels that the traced sizes need are compiled now, together."""
+        programs = {id(piece.program): piece.program for piece in self.script.pieces}
+        launches = [step for program in programs.values() for step in program.steps if isinstance(step, Launch)]
+        setting.kernels.prepare((step.source, Variant(wide=SizedLaunch(step, TRACED).wide)) for step in launches)
+        super().__init__(self.script, setting.kernels, setting.options)
+
+    def forget_timings(self) -> dict[str, float]:
+        seconds: dict[str, float] = {}
+        self.record = replace(self.record, seconds=seconds)
+        return seconds
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        data = pickling.dumps((self.script, self.record))
+        if data is None:
+            raise pickle.PicklingError("this graph cannot be stored")
+        return _restore, (data,)
+
+
+def _restore(data: bytes) -> CompiledGraph:
+    return CompiledGraph(*pickle.loads(data))

@@ -1,0 +1,101 @@
+"""NVIDIA GPUs."""
+
+from __future__ import annotations
+
+import statistics
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from fxpasses.codegen.compiler import Binary, Variant, compile_binary
+from fxpasses.codegen.errors import CompileError
+from fxpasses.codegen.ir.launch import Source
+from fxpasses.codegen.target import Target
+from fxpasses.devices import compat, cuda_driver, cuda_graphs
+from fxpasses.devices.base import DeviceBackend, Graph, KernelTask, Recorder
+from fxpasses.errors import DeviceError
+
+
+class CudaBackend(DeviceBackend):
+    records_graphs = True
+
+    def __init__(self) -> None:
+        self.thread = threading.local()
+
+    def target(self, device: torch.device) -> Target:
+        card = torch.cuda.get_device_properties(device)
+        if torch.version.cuda is None or card.major < 8:
+            raise DeviceError(
+                f"fxpasses needs an NVIDIA GPU of compute capability 8.0 or later, and {card.name} is none"
+            )
+        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        sizes = card.multi_processor_count, card.shared_memory_per_block_optin, card.L2_cache_size
+        return Target("cuda", card.name, *sizes, dependent_launch=card.major >= 9, scalar_reciprocal=True, tf32=tf32)
+
+    def compile(self, source: Source, variant: Variant, device: torch.device) -> Binary:
+        card = torch.cuda.get_device_properties(device)
+        binary = compile_binary(source, variant, ("cuda", 10 * card.major + card.minor, card.warp_size))
+        if binary.shared_memory > card.shared_memory_per_block_optin:
+            raise CompileError(
+                f"{source.name} needs {binary.shared_memory} bytes of shared memory, which {card.name} lacks"
+            )
+        return binary
+
+    def load(self, binary: Binary, device: torch.device) -> Any:
+        with torch.cuda.device(device):
+            cuda_driver.bind_context(device.index)
+            return cuda_driver.load(binary)
+
+    def launch(self, task: KernelTask, stream: Any) -> None:
+        cuda_driver.launch(task, stream)
+
+    def switch_to(self, device: torch.device) -> AbstractContextManager[Any] | None:
+        return None if compat.current_cuda_device() == device.index else torch.cuda.device(device)
+
+    def stream(self, device: torch.device) -> int:
+        if not self.thread.__dict__:
+            cuda_driver.bind_context(device.index)
+            self.thread.has_context = True
+        return compat.raw_cuda_stream(device.index)
+
+    def is_capturing(self, device: torch.device) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    @contextmanager
+    def watching_host_reads(self) -> Iterator[list[str]]:
+        reads: list[str] = []
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", ".*synchronizing CUDA operation")
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
+            torch.cuda.set_sync_debug_mode(mode or "warn")
+            try:
+                yield reads
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        for warning in caught:
+            if "synchronizing CUDA operation" in str(warning.message):
+                reads.append(str(warning.message))
+            else:
+                warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+
+    def memory_pool(self, device: torch.device, stream: Any, reserve: int) -> Any:
+        return cuda_graphs.Pool(device.index, reserve)
+
+    def record(
+        self, device: torch.device, stream: Any, pool: Any, calls: Sequence[Any]
+    ) -> AbstractContextManager[Recorder]:
+        return cuda_graphs.record(device, stream, pool, calls)
+
+    def seconds(self, graph: Graph, device: torch.device) -> float:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+        graph.launch()
+        for event in events:
+            graph.launch()
+            event.record()
+        events[-1].synchronize()
+        return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False)) / 1e3

@@ -1,0 +1,55 @@
+"""What the runtime needs to know of a graph that the split module no longer shows."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor, fx
+
+from fxpasses.codegen.ir.program import leaves
+from fxpasses.codegen.lower.graph import is_view
+from fxpasses.partition import Plan
+
+if TYPE_CHECKING:
+    from fxpasses.frontend import AtenGraph
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """Inputs and outputs are given by position."""
+
+    static: frozenset[int] = frozenset()  # inputs that seldom move
+    saved: frozenset[int] = frozenset()  # inputs that a forward saved
+    kept: frozenset[int] = frozenset()  # outputs that go to autograd and not to the caller
+    read_late: frozenset[str] = frozenset()  # results of custom ops, by name, with a reader that moved past another
+
+
+def boundary_of(graph: AtenGraph, plan: Plan) -> Boundary:
+    outputs = len(list(leaves(graph.gm.graph.output_node().args)))
+    kept = frozenset(range(outputs)) if graph.kind == "backward" else graph.internal_outputs
+    return Boundary(graph.static_inputs, graph.saved_inputs, kept, _read_late(graph.gm.graph, plan))
+
+
+def _read_late(graph: fx.Graph, plan: Plan) -> frozenset[str]:
+    nodes = {node.name: node for node in graph.nodes}
+    in_cuts = (nodes[info.name] for partition in plan.partitions if partition.is_cut for info in partition.nodes)
+    custom = {node for node in in_cuts if getattr(node.target, "namespace", "aten") not in ("aten", "prims")}
+
+    def cuts_before(order: list[fx.Node]) -> dict[fx.Node, int]:
+        counts, count = {}, 0
+        for node in order:
+            counts[node] = count
+            count += node in custom
+        return counts
+
+    written = cuts_before(list(graph.nodes))
+    planned = cuts_before([nodes[info.name] for partition in plan.partitions for info in partition.nodes])
+
+    def is_late(node: fx.Node) -> bool:
+        aliases = {user for user in node.users if is_view(user.target) or user.target is operator.getitem}
+        return any(is_late(user) if user in aliases else planned.get(user, 0) > written[user] for user in node.users)
+
+    results = [result for node in custom for result in (node, *(u for u in node.users if u.target is operator.getitem))]
+    return frozenset(node.name for node in results if isinstance(node.meta.get("val"), Tensor) and is_late(node))

@@ -1,0 +1,124 @@
+"""One recorded graph of one partition, and how it follows tensors that move.
+
+Our own kernels are pointed at the new address. A library call cannot be, so what it touches is either *pinned* (the
+recording serves only that address) or *staged* (the call sees a private copy, which a kernel of ours fills or empties).
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+from torch import Tensor
+
+from fxpasses.codegen.compiler import Variant
+from fxpasses.codegen.emit.copying import BLOCK, COPY
+from fxpasses.codegen.ir.program import Buffer
+from fxpasses.devices import BrokenCapture, KernelTask, Recorder
+from fxpasses.runtime.work import INT32_LIMIT, Memory, SizedCall, SizedLaunch, Work, library_buffers
+
+
+class Recording:
+    """`moving` maps each buffer that may move to the position of its root in `addresses`."""
+
+    def __init__(
+        self, work: Work, moving: Mapping[Buffer, int], addresses: Sequence[int], staged: Set[Buffer], loose: Set[int]
+    ) -> None:
+        self.work, self.moving, self.addresses = work, moving, list(addresses)
+        self.staged, self.loose = frozenset(staged), frozenset(loose)
+        self.pinned = sorted({moving[b] for b in library_buffers(work.program) if b in moving and b not in staged})
+        self.tasks: list[tuple[Any, KernelTask]] = []
+        self.uses: dict[int, list[tuple[int, int]]] = defaultdict(list)  # a root's tasks and argument positions
+
+    def serves(self, addresses: Sequence[int]) -> bool:
+        if any(addresses[i] != self.addresses[i] for i in self.pinned):
+            return False
+        return all(
+            i in self.loose or (new - old) % 16 == 0
+            for i, (new, old) in enumerate(zip(addresses, self.addresses, strict=True))
+        )
+
+    def follow(self, addresses: list[int]) -> None:
+        changed = set()
+        for i, (new, old) in enumerate(zip(addresses, self.addresses, strict=True)):
+            if new != old:
+                for task, argument in self.uses[i]:
+                    self.tasks[task][1].arguments[argument] += new - old
+                    changed.add(task)
+        self.addresses = addresses
+        for task in changed:
+            self.graph.update(*self.tasks[task])
+
+    def record(self, recorder: Recorder, memory: Memory, arena: tuple[Tensor, int]) -> None:
+        """Records the work, which also runs it."""
+        self.write(recorder, memory, arena)
+        self.graph = recorder.finish()
+
+    def write(
+        self, recorder: Recorder, outside: Memory, arena: tuple[Tensor, int], first: Sequence[Any] = ()
+    ) -> list[Any]:
+        """Hands every step to the recorder, after the handles in `first`, and returns the steps' handles."""
+        work = self.work
+        memory = outside | {buffer: (arena[0], arena[1] + offset) for buffer, offset in work.scratch.offsets.items()}
+        staged = [buffer for buffer in work.users if buffer in self.staged and work.nbytes(buffer)]
+        memory.update({buffer: (recorder.allocate(work.nbytes(buffer)), 0) for buffer in staged})
+        copied_in = {b: self._copy(recorder, b, memory[b], outside[b], first) for b in staged if b.role == "input"}
+        direct = {buffer: root for buffer, root in self.moving.items() if buffer not in staged}
+        loose = {buffer for buffer, root in direct.items() if root in self.loose}
+
+        handles: list[list[Any]] = []  # a step with nothing to launch stands for those that it waits for
+        for i, step in enumerate(work.steps):
+            before = [handle for j in work.after[i] for handle in handles[j]] or list(first)
+            copies = [copied_in[buffer] for buffer in step.step.buffers if buffer in copied_in]
+            if isinstance(step, SizedCall):
+                try:
+                    handle, results = recorder.call(step, step.arguments(memory), before + copies)
+                except BrokenCapture as broken:
+                    raise BrokenCapture(step.step.name, *broken.args) from broken.__cause__
+                step.keep(results, memory)
+                del results
+                handles.append([handle])
+            elif step.programs:
+                previous = [work.steps[j] for j in work.after[i]]
+                overlaps = (
+                    not copies
+                    and len(previous) == 1
+                    and isinstance(previous[0], SizedLaunch)
+                    and previous[0].programs > 0
+                )
+                task = step.task(work.kernels, memory, overlaps, loose)
+                roots = {argument: direct[p.buffer] for argument, p in step.pointers if p.buffer in direct}
+                handles.append([self._kernel(recorder, task, before + copies, roots)])
+            else:
+                handles.append(before + copies)
+            for buffer in work.dead[i]:
+                del memory[buffer]
+        for buffer in staged:
+            if buffer.role == "output":
+                writers = [handle for i in work.users[buffer] for handle in handles[i]]
+                handles.append([self._copy(recorder, buffer, outside[buffer], memory[buffer], writers)])
+        return [handle for group in handles for handle in group]
+
+    def _kernel(self, recorder: Recorder, task: KernelTask, after: Sequence[Any], roots: Mapping[int, int]) -> Any:
+        handle = recorder.kernel(task, after)
+        for argument, root in roots.items():
+            self.uses[root].append((len(self.tasks), argument))
+        self.tasks.append((handle, task))
+        return handle
+
+    def _copy(
+        self,
+        recorder: Recorder,
+        buffer: Buffer,
+        to: tuple[Tensor, int],
+        source: tuple[Tensor, int],
+        after: Sequence[Any],
+    ) -> Any:
+        count, outer, root = self.work.nbytes(buffer), int(buffer.role == "input"), self.moving[buffer]
+        arguments = [tensor.data_ptr() + start for tensor, start in (to, source)]
+        misaligned = frozenset([outer] if arguments[outer] % 16 or root in self.loose else [])
+        function = self.work.kernels.get(COPY, Variant(misaligned, count >= INT32_LIMIT))
+        return self._kernel(
+            recorder, KernelTask(function, -(-count // BLOCK), [*arguments, count]), after, {outer: root}
+        )

@@ -1,0 +1,160 @@
+"""The function that torch calls. It picks the routine for this call's sizes and weights, and runs it."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpasses.options import Options
+from fxpasses.runtime import compat
+from fxpasses.runtime.kernels import Kernels
+from fxpasses.runtime.lane import Binding, Lane
+from fxpasses.runtime.script import Script
+from fxpasses.runtime.sizing import Routine, Sizing
+from fxpasses.runtime.verification import verified
+from fxpasses.runtime.vetting import Vetting
+
+_MAX_LANES = 8
+_REMEMBERED_KEYS, _REMEMBERED_SIZINGS = 4096, 256
+_IDLE_CALLS = 64  # times max_recordings: a binding unused for so long gives way to a new one
+_REPLACEMENTS = 2  # a weight that is freed and replaced more often than this is treated like any other input
+
+Key = tuple[tuple[int, ...], tuple[int, ...]]  # the symbols' values, and the weights' addresses
+
+
+class Runner:
+    def __init__(self, script: Script, kernels: Kernels, options: Options) -> None:
+        self.script, self.kernels, self.options = script, kernels, options
+        self.backend, self.device = kernels.backend, script.device
+        self.records = bool(script.pieces) and self.backend.records_graphs and options.capture and not options.verify
+        self.readers = [_reader(*place) for place in script.symbols.values()]
+        self.static = sorted(script.static & {root for piece in script.pieces for root in piece.slots})
+        vetting = Vetting(self.backend) if self.records else None
+        # These do not refer to the runner, so that dropping it frees its memory at once.
+        self.sizing = lru_cache(_REMEMBERED_SIZINGS)(partial(_sizing, script, kernels, vetting))
+        self.uncaptured = lru_cache(_REMEMBERED_SIZINGS)(partial(_uncaptured, self.sizing, options.verify))
+        self.lanes: list[Lane] = []
+        self.idle: dict[Any, list[Lane]] = {}
+        self.calls = 0
+        self.seen: dict[Key, None] = {}
+        self.threads: set[int] = set()
+        self.last_weights: dict[int, tuple[int, compat.StorageWeakRef]] = {}
+        self.replacements: Counter[int] = Counter()
+        self.lock = threading.Lock()
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        backend, device = self.backend, self.device
+        if (switch := backend.switch_to(device)) is not None:
+            with switch:
+                return self(args)
+        sizes = tuple([read(args) for read in self.readers])
+        if not self.records or backend.is_capturing(device):
+            return self._run(self.uncaptured(sizes), args)
+        stream = backend.stream(device)
+        try:
+            lane = self.idle[stream].pop()  # atomic, and gives a thread or a nested call a lane of its own
+        except (KeyError, IndexError):
+            if len(self.lanes) >= _MAX_LANES:
+                return self._run(self.uncaptured(sizes), args)
+            lane = Lane(self.kernels, stream)
+            self.lanes.append(lane)
+            self.idle.setdefault(stream, [])
+        try:
+            self.calls += 1
+            static = self.static
+            key = sizes, tuple(map(Tensor.data_ptr, map(args.__getitem__, static)))
+            binding = lane.bindings.get(key) or self._bind(lane, key, static, args)
+            if binding is None:
+                return self._run(self.uncaptured(sizes), args)
+            binding.last_call = self.calls
+            return self._run(binding.routine, args)
+        finally:
+            self.idle[stream].append(lane)
+
+    def _run(self, routine: Routine, args: list[Any]) -> list[Any]:
+        frame = routine.frame.copy()
+        frame[: len(args)] = args
+        args.clear()  # so that a saved activation is freed after its last use
+        with compat.below_autograd():
+            if compat.is_profiling():
+                _run_with_names(routine, frame)
+            else:
+                for step, dead in routine.steps:
+                    step(frame)
+                    for slot in dead:
+                        frame[slot] = None
+        return [frame[slot] for slot in self.script.results]
+
+    def _bind(self, lane: Lane, key: Key, static: Sequence[int], args: list[Any]) -> Binding | None:
+        """A binding for a key on its second call, if there is room."""
+        with self.lock:
+            self._notice_replaced_weights(static, key[1], args)
+            # Libraries set up a thread's handles on first use, which a capture does not allow.
+            warm = key in self.seen and threading.get_ident() in self.threads
+            self.threads.add(threading.get_ident())
+            self.seen[key] = None
+            if len(self.seen) > _REMEMBERED_KEYS:
+                del self.seen[next(iter(self.seen))]
+            if not warm or static is not self.static or not self._has_vacancy(lane):
+                return None
+            sizing = self.sizing(key[0])
+            others = sum(other.nbytes for other in self.lanes if other is not lane)
+            if not lane.make_room(sizing.plan.needs, self.options.max_recording_bytes - others):
+                return None
+            weights = [self.last_weights[slot][1] for slot in static]
+            lane.bindings[key] = Binding(lane.routine(sizing, set(static)), weights)
+            lane.limits.loans = 2 + len({addresses for _, addresses in lane.bindings})
+            return lane.bindings[key]
+
+    def _notice_replaced_weights(self, static: Sequence[int], addresses: Sequence[int], args: list[Any]) -> None:
+        """Tells a tensor that is replaced on every call, such as a growing cache, from another instance's weight."""
+        for slot, address in zip(static, addresses, strict=True):
+            last = self.last_weights.get(slot)
+            if last is None or last[0] != address or last[1].expired():
+                self.replacements[slot] += last is not None and last[1].expired()
+                self.last_weights[slot] = address, compat.StorageWeakRef(args[slot].untyped_storage())
+        settled = [slot for slot in self.static if self.replacements[slot] <= _REPLACEMENTS]
+        if len(settled) < len(self.static):
+            self.static = settled  # older keys are longer, and so never match again
+
+    def _has_vacancy(self, lane: Lane) -> bool:
+        limit = self.options.max_recordings
+        if sum(len(each.bindings) for each in self.lanes) < limit:
+            return True
+        if lane.bindings:
+            key, oldest = min(lane.bindings.items(), key=lambda item: item[1].last_call)
+            if self.calls - oldest.last_call > _IDLE_CALLS * limit or any(ref.expired() for ref in oldest.weights):
+                del lane.bindings[key]
+                return True
+        return False
+
+
+def _reader(index: int, kind: str, dim: int) -> Callable[[list[Any]], int]:
+    if kind == "value":
+        return lambda args: args[index]
+    method = getattr(Tensor, kind)
+    return lambda args: method(args[index], dim)
+
+
+def _sizing(script: Script, kernels: Kernels, vetting: Vetting | None, sizes: tuple[int, ...]) -> Sizing:
+    return Sizing(script, dict(zip(script.symbols, sizes, strict=True)), kernels, vetting)
+
+
+def _uncaptured(sizing: Callable[[Any], Sizing], verify: bool, sizes: tuple[int, ...]) -> Routine:
+    return sizing(sizes).uncaptured(verified) if verify else sizing(sizes).uncaptured()
+
+
+def _run_with_names(routine: Routine, frame: list[Any]) -> None:
+    for name, group in itertools.groupby(zip(routine.names, routine.steps, strict=True), key=lambda entry: entry[0]):
+        with torch.profiler.record_function(name):
+            for _, (step, dead) in group:
+                step(frame)
+                for slot in dead:
+                    frame[slot] = None

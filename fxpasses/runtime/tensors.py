@@ -1,0 +1,79 @@
+"""Layouts, and tensors made to them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxpasses.codegen.ir.program import View
+from fxpasses.codegen.ir.sizes import Size, evaluate, normal
+from fxpasses.errors import VerificationError
+from fxpasses.runtime import compat
+
+Symbols = Mapping[str, int]
+
+
+class Layout(NamedTuple):
+    """A tensor, `offset` bytes after another's address. Its sizes are symbolic until `at` is given their values."""
+
+    dtype: torch.dtype
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+    conjugated: bool = False
+    negated: bool = False
+
+    @classmethod
+    def of(cls, view: View, start: Size = 0) -> Layout:
+        offset = normal(start + view.offset * view.dtype.itemsize)
+        return cls(view.dtype, view.sizes, view.strides, offset, view.conjugated, view.negated)
+
+    def at(self, symbols: Symbols) -> Layout:
+        sizes, strides = (tuple([evaluate(n, symbols) for n in part]) for part in (self.sizes, self.strides))
+        return Layout(self.dtype, sizes, strides, evaluate(self.offset, symbols), self.conjugated, self.negated)
+
+    def on(self, root: Tensor, start: int = 0) -> Tensor:
+        """The tensor of this layout in `root`'s memory."""
+        dtype, sizes, strides, offset, conjugated, negated = self
+        if root.dtype is dtype and not (conjugated or negated or root.is_conj() or root.is_neg()):
+            return compat.reinterpret(root, sizes, strides, (start + offset) // dtype.itemsize)
+        first = (root.storage_offset() * root.itemsize + start + offset) // dtype.itemsize
+        tensor = root.new_empty(0, dtype=dtype).set_(root.untyped_storage(), first, sizes, strides)
+        compat.set_flags(tensor, conjugated, negated)
+        return tensor
+
+
+def conform(tensor: Any, layout: Layout, device: torch.device, origin: str) -> Tensor:
+    """The tensor with the strides that it was traced with, since that is how kernels will read it."""
+    if not isinstance(tensor, Tensor) or tensor.dtype is not layout.dtype or tensor.device != device:
+        raise _mismatch(tensor, layout, device, origin)
+    try:
+        compat.assert_size_stride(tensor, layout.sizes, layout.strides)
+    except AssertionError:
+        if tensor.shape != layout.sizes:
+            raise _mismatch(tensor, layout, device, origin) from None
+        if tensor.numel():
+            copy = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
+            once = tuple(slice(1 if stride == 0 else None) for stride in layout.strides)
+            compat.set_flags(copy, layout.conjugated, layout.negated)
+            copy[once].copy_(tensor[once])
+            return copy
+    return tensor
+
+
+def _mismatch(value: Any, layout: Layout, device: torch.device, origin: str) -> VerificationError:
+    found = f"{value.dtype} {list(value.shape)} on {value.device}" if isinstance(value, Tensor) else repr(value)
+    return VerificationError(
+        f"{origin} gave {found}, but was traced as giving {layout.dtype} {list(layout.sizes)} on {device}. "
+        "Make its fake implementation agree with the real one."
+    )
+
+
+def holders(tensor: Tensor) -> int:
+    """A number that grows with each reference to the tensor or to its memory."""
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(tensor) + sys.getrefcount(storage) + compat.storage_use_count(compat.storage_handle(storage))

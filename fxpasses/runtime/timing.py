@@ -1,0 +1,85 @@
+"""Times autotuning's candidates, on tensors of its own."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from fxpasses.codegen import finish
+from fxpasses.codegen.compiler import Variant
+from fxpasses.codegen.errors import CompileError
+from fxpasses.codegen.ir.launch import Launch
+from fxpasses.codegen.ir.program import Program, View
+from fxpasses.codegen.ir.sizes import TRACED, hint
+from fxpasses.codegen.target import Target
+from fxpasses.counters import COUNTERS
+from fxpasses.progress import progress
+from fxpasses.runtime import compat
+from fxpasses.runtime.kernels import Kernels
+from fxpasses.runtime.recording import Recording
+from fxpasses.runtime.work import Memory, Work
+
+log = logging.getLogger("fxpasses.autotune")
+
+_MAX_COPIES = 32
+_TOLERANCE = 2e-2  # of the result's norm: above any rounding, and far below any mistake
+
+
+def time_programs(kernels: Kernels, target: Target, title: str, trials: Sequence[Program]) -> list[float]:
+    """Seconds a run of each, or infinity for one that does not compile or that disagrees with the first."""
+    programs = [finish(trial, target) for trial in trials]
+    with ThreadPoolExecutor(16) as pool:
+        usable = list(pool.map(lambda program: _compiles(kernels, program), programs))
+    generator = torch.Generator(kernels.device).manual_seed(0)  # the user's random numbers stay as they are
+    nbytes = sum(hint(view.buffer.nbytes) for view in programs[0].inputs if view)
+    # Enough copies of the inputs that each has left the cache before its next turn.
+    copies = max(1, min(2 * target.cache_bytes // max(nbytes, 1) + 1, _MAX_COPIES))
+    inputs = [[_filled(view, kernels.device, generator) for view in programs[0].inputs if view] for _ in range(copies)]
+    times, expected = [], None
+    with compat.below_autograd(), torch.autocast(kernels.device.type, enabled=False):
+        for program, ok in zip(progress(programs, f"tuning {title}", len(programs)), usable, strict=True):
+            outputs = [torch.zeros(hint(v.buffer.numel), dtype=v.dtype, device=kernels.device) for v in program.outputs]
+            buffers = [view.buffer for view in (*program.inputs, *program.outputs) if view]
+            memories = [{b: (t, 0) for b, t in zip(buffers, given + outputs, strict=True)} for given in inputs]
+            work = Work(program, TRACED, kernels)
+            if ok:
+                work.run(dict(memories[0]))
+                results = [output.double().nan_to_num(0, 0, 0) for output in outputs]
+                expected = expected or results
+                ok = all((a - b).norm() <= _TOLERANCE * b.norm() for a, b in zip(results, expected, strict=True))
+            times.append(_seconds(work, memories) if ok else math.inf)
+            log.debug("%s: %s takes %.2f us", title, [step.name for step in program.steps], times[-1] * 1e6)
+    return times
+
+
+def _compiles(kernels: Kernels, program: Program) -> bool:
+    try:
+        kernels.prepare((step.source, Variant()) for step in program.steps if isinstance(step, Launch))
+    except CompileError as error:
+        log.warning("skipping a candidate: %s", str(error).partition("\n")[0])
+        return False
+    return True
+
+
+def _filled(view: View, device: torch.device, generator: torch.Generator) -> torch.Tensor:
+    values = torch.randn(hint(view.buffer.numel), device=device, generator=generator, dtype=torch.float32)
+    return (values / 8 if view.dtype.is_floating_point else values > 0).to(view.dtype)
+
+
+def _seconds(work: Work, memories: Sequence[Memory]) -> float:
+    backend, device = work.kernels.backend, work.kernels.device
+    stream = backend.stream(device)
+    arena = torch.empty(work.scratch.nbytes, dtype=torch.uint8, device=device)
+    last: list[Any] = []
+    runs = list(memories) * (-(-8 // len(memories)) if len(memories) > 1 else 1)
+    with backend.record(device, stream, backend.memory_pool(device, stream, 0), work.calls) as recorder:
+        for memory in runs:
+            last = Recording(work, {}, (), set(), set()).write(recorder, memory, (arena, 0), last)
+        graph = recorder.finish()
+    COUNTERS.candidates_timed += 1
+    return backend.seconds(graph, device) / len(runs)
