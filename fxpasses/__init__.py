@@ -1,4 +1,4 @@
-"""Cut FX graphs around ops that a CUDA graph cannot hold, and replay the rest. docs/api.md describes every name here."""
+"""Cut FX graphs around ops that a CUDA graph cannot hold, and replay the rest. See docs/api.md for every name here."""
 
 from __future__ import annotations
 

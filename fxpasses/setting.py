@@ -37,7 +37,7 @@ class Setting:
 
     @classmethod
     def of(cls, device: torch.device, options: Options, watched: bool) -> Setting:
-        """If someone is watching, a device that runs ATen still gets kernels generated, to show what a GPU would run."""
+        """If someone is watching, a device that runs ATen still gets kernels, to show what a GPU would run."""
         if options.interpret and device.type != "cpu":
             raise OptionError(f"interpret=True needs CPU tensors, and these are on {device}. Move them, or drop it.")
         backend = _INTERPRETER if options.interpret else backend_for(device)

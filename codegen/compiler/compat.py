@@ -48,7 +48,8 @@ def interpret(function: Any, programs: int, signature: Sequence[str], arguments:
 @contextmanager
 def _repaired(function: Any) -> Iterator[None]:
     builder = interpreter.interpreter_builder
-    cast, dot, reduce = builder.cast_impl, builder.create_dot, interpreter.ReduceOps.apply_impl
+    cast, binary_op, dot = builder.cast_impl, builder.binary_op, builder.create_dot
+    reduce = interpreter.ReduceOps.apply_impl
 
     def cast_with_bfloat16(source: Any, kind: Any) -> Any:
         if source.dtype.scalar == tl.bfloat16:
@@ -57,6 +58,10 @@ def _repaired(function: Any) -> Iterator[None]:
             return cast(source, kind)
         rounded = torch.tensor(source.data.astype(np.float32), device="cpu").bfloat16()
         return _TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def binary_op_with_booleans(*operands: Any) -> Any:
+        result = binary_op(*operands)
+        return _TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     def dot_in_float32(a: Any, b: Any, *rest: Any) -> Any:
         return dot(cast_with_bfloat16(a, tl.float32), cast_with_bfloat16(b, tl.float32), *rest)
@@ -81,6 +86,7 @@ def _repaired(function: Any) -> Iterator[None]:
     patch(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
     patch(interpreter.ReduceOps, "apply_impl", reduce_with_numpy)
     patch(builder, "cast_impl", cast_with_bfloat16)
+    patch(builder, "binary_op", binary_op_with_booleans)
     patch(builder, "create_dot", dot_in_float32)
     patch(builder, "create_assert", check)
     patch(builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False))
@@ -88,7 +94,7 @@ def _repaired(function: Any) -> Iterator[None]:
         n for part in _parts(function) for n in part.fn.__code__.co_names
     ):
         if callable(getattr(libdevice, name, None)):
-            patch(libdevice, name, _through_torch(name))
+            patch(libdevice, name, _on_the_host(name))
     try:
         yield
     finally:
@@ -100,13 +106,14 @@ def _parts(function: Any) -> list[Any]:
     return [value for value in function.fn.__globals__.values() if isinstance(value, triton.JITFunction)]
 
 
-def _through_torch(name: str) -> Callable[..., Any]:
+def _on_the_host(name: str) -> Callable[..., Any]:
     """A libdevice function, which the interpreter lacks."""
+    name = {"div_rn": "divide", "sqrt_rn": "sqrt", "pow": "power"}.get(name, name)
+    function = getattr(np, name, None) or (lambda *arrays: getattr(torch, name)(*map(torch.from_numpy, arrays)).numpy())
 
     def compute(*operands: Any) -> Any:
-        function = getattr(torch, {"div_rn": "div", "sqrt_rn": "sqrt", "rint": "round"}.get(name, name))
-        data = function(*(torch.tensor(operand.handle.data, device="cpu") for operand in operands)).numpy()
         kind = tl.int32 if name == "signbit" else operands[0].dtype
+        data = function(*(operand.handle.data.astype(np.float64) for operand in operands))
         handle = _TensorHandle(data.astype(interpreter._get_np_dtype(kind)), kind)
         return tl.tensor(handle, tl.block_type(kind, list(data.shape)) if any(o.shape for o in operands) else kind)
 

@@ -48,5 +48,5 @@ def backend_for(device: torch.device) -> DeviceBackend:
             return _BACKENDS[entry.name]
     raise DeviceError(
         f"fxpasses has no backend for the device type {device.type!r}. Register one with "
-        f"fxpasses.register_device({device.type!r}, backend), or with an entry point in the group {ENTRY_POINT_GROUP!r}."
+        f"fxpasses.register_device({device.type!r}, backend), or an entry point in the group {ENTRY_POINT_GROUP!r}."
     )

@@ -16,6 +16,7 @@ from fxpasses.runtime.script import Piece, Show
 from fxpasses.runtime.sizing import Routine, Sizing
 
 _GROWTH = 1.5  # so that sizes which keep rising make us record everything again only a few times
+_OUTGROWN_BYTES = 1 << 20  # this much outgrown memory is cheaper to keep than its recordings are to make again
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Lane:
         self.lenders: dict[Hashable, Lender] = {}
         self.limits = Limits()
         self.shared: SharedMemory | None = None
+        self.outgrown = 0  # bytes that older bindings still hold
 
     @property
     def memory(self) -> SharedMemory:
@@ -60,7 +62,7 @@ class Lane:
         return sum(self.shared.capacities.values()) if self.shared else 0
 
     def make_room(self, needs: Mapping[Hashable, int], budget: int) -> bool:
-        """Grows the memory if that is needed and allowed. Growing drops every recording, since all hold addresses."""
+        """Grows the memory if that is needed and allowed. Recordings hold addresses, so the old ones go with it."""
         had = self.shared.capacities if self.shared else {}
         if all(need <= had.get(key, -1) for key, need in needs.items()):
             return True
@@ -70,11 +72,17 @@ class Lane:
         if capacities is None:
             return False
         reserve = capacities["pool"] if had else 0
-        self.bindings, self.lenders, self.shared = {}, {}, None
+        self.outgrown += self.nbytes
+        if self.outgrown > _OUTGROWN_BYTES:
+            self.bindings, self.outgrown = {}, 0
+        pool = self.shared.pool if self.shared and self.bindings else None
+        self.lenders, self.shared = {}, None
         backend, device = self.kernels.backend, self.kernels.device
         with torch.inference_mode(False):
             arena = torch.empty(capacities["arena"], dtype=torch.uint8, device=device)
-        self.shared = SharedMemory(self.stream, capacities, arena, backend.memory_pool(device, self.stream, reserve))
+        self.shared = SharedMemory(
+            self.stream, capacities, arena, pool or backend.memory_pool(device, self.stream, reserve)
+        )
         return True
 
     def routine(self, sizing: Sizing, static: Set[int]) -> Routine:

@@ -117,4 +117,5 @@ def _difference(ours: Tensor, theirs: Tensor, tolerance: float) -> str | None:
     if same.all():
         return None
     first = tuple((~same).nonzero()[0].tolist())
-    return f"{(~same).sum().item()} of {same.numel()} elements differ; at {list(first)}, {ours[first].item()} should be {theirs[first].item()}"
+    example = f"at {list(first)}, {ours[first].item()} should be {theirs[first].item()}"
+    return f"{(~same).sum().item()} of {same.numel()} elements differ; {example}"
