@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -95,10 +96,10 @@ class Selector:
 
     def _tune(self, product: Product, problem: Problem, neighbours: Sequence[Kernel], timer: Timer) -> Entry:
         offered = [built.annotations["choice"] for built in self._buildable(product, problem)]
-        entries = [Entry(choice.template, choice.parameters) for choice in offered]
-        trials = [_trial(product, problem, neighbours, entry, self.target) for entry in (Entry("aten", {}), *entries)]
+        library, entries = Entry("aten", {}), [Entry(choice.template, choice.parameters) for choice in offered]
+        trials = [_trial(product, problem, neighbours, entry, self.target) for entry in (library, *entries)]
         times = timer(str(problem), trials)[1:]
-        winner = self.tuned[problem.key] = entries[times.index(min(times))]
+        winner = self.tuned[problem.key] = entries[times.index(min(times))] if min(times) < math.inf else library
         if self.table is not None:
             self.table.record(self.target.name, problem.key, winner)
         return winner
