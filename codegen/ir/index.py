@@ -150,6 +150,12 @@ class Index(Node):
     def stride(self, axis: Axis) -> Size:
         return dict(self.terms).get(axis, 0)
 
+    def coarsened(self, bound: Size) -> tuple[Index, Size]:
+        """An index and a bound that compare as these do, without the terms that are too fine to matter."""
+        for step, coarse, _ in _factorings(self, bound) if bound != 0 else ():
+            return coarse - coarse.constant, normal(_exactly(bound, step) - coarse.constant)
+        return self, bound
+
     def __add__(self, other: Index | Size) -> Index:
         if isinstance(other, Index):
             return weighted_sum((self, other), (1, 1))

@@ -309,7 +309,7 @@ def below(index: Index, bound: Size) -> Value:
         return TRUE
     if (index - bound).never_negative:
         return FALSE
-    return Below(index - index.constant, normal(bound - index.constant))
+    return Below(*(index - index.constant).coarsened(normal(bound - index.constant)))
 
 
 def inside(index: Index, bound: Size) -> Value:

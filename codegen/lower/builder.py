@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -104,7 +105,19 @@ class Builder:
             whole = [load for load in kernel.loads if len(load.axes) == len(kernel.axes)]
             work = sum(isinstance(node, Apply) and node.op != "cast" for node in kernel.nodes)
             if len(whole) > SHARED_LOADS or _is_costly(kernel) or (kernel.loads and work > SHARED_OPS):
-                self.store(view)
+                self._store_narrowest(view, kernel)
+
+    def _store_narrowest(self, view: View, kernel: Kernel) -> None:
+        """Of a half-precision value that was widened, stores the half and leaves the widening to its readers."""
+        (store,) = kernel.stores
+        half = store.value.args[0] if isinstance(store.value, Apply) and store.value.op == "cast" else store.value
+        if half is store.value or half.dtype.itemsize >= store.value.dtype.itemsize:
+            self.store(view)
+            return
+        buffer = Buffer(view.buffer.name, "scratch", half.dtype, view.buffer.numel)
+        self.steps.append(replace(kernel, stores=(Store(buffer, store.index, half),)))
+        widened = replace(store, value=cast(Load(buffer, half.dtype, store.index, TRUE), store.value.dtype))
+        self._formulas[view.buffer] = self._pending[view.buffer] = replace(kernel, stores=(widened,), ops=())
 
     def prepare_write(self, view: View) -> None:
         """Stores the tensor, and every formula that needs what it holds now."""

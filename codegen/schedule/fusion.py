@@ -8,8 +8,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.program import Buffer, Kernel, Store, conflicts
 from fxpasses.codegen.ir.sizes import hint
+from fxpasses.codegen.ir.values import Indirect
 from fxpasses.codegen.schedule import merging
 from fxpasses.codegen.schedule.axes import product_axes
 from fxpasses.codegen.schedule.splitting import split_parts
@@ -41,6 +43,8 @@ def _recomputing_pays(producer: Kernel, store: Store, consumers: list[Kernel]) -
         return len(producer.stores) == 1 and needed <= hint(producer.numel)
     # A prologue runs again in every program, which only a matrix-vector product has the time for.
     if len(producer.loads) > _PROLOGUE_LOADS or len(producer.nodes) > _PROLOGUE_NODES:
+        return False
+    if find(Indirect, [store.value]):
         return False
     for consumer in consumers:
         if not consumer.dots or consumer.dots[0].tiling.template != "matvec":

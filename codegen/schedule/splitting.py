@@ -73,11 +73,8 @@ def split_parts(kernel: Kernel) -> list[Kernel]:
         inner = [Axis(axis.name, end - start)] if end - start > 1 else []
         axes = [new for old in kernel.axes for new in (inner if old is axis else [old])]
         part = kernel.map(Substitution({axis: (inner[0].index if inner else constant(0)) + start}), axes)
-        if (
-            parts
-            and parts[-1].axes == part.axes
-            and any(axis.name in (a.name for a in load.axes) for load in set(part.loads) & set(parts[-1].loads))
-        ):
+        common = set(part.loads) & set(parts[-1].loads) if parts and parts[-1].axes == part.axes else ()
+        if any(load.axes == set(axes) for load in common):
             parts[-1] = replace(part, stores=parts[-1].stores + part.stores)
         else:
             parts.append(part)
