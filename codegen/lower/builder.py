@@ -11,7 +11,19 @@ import torch
 from fxpasses.codegen.ir.index import Axis, Index, coordinates, dense_order, dense_strides, solve, unflatten
 from fxpasses.codegen.ir.program import Buffer, Kernel, Role, Store, View, loop_nest, span
 from fxpasses.codegen.ir.sizes import Size, hint, normal, product
-from fxpasses.codegen.ir.values import TRUE, Apply, Load, Reduce, Substitution, Value, cast, masked, unrolled
+from fxpasses.codegen.ir.values import (
+    TRUE,
+    Apply,
+    Load,
+    Reduce,
+    Substitution,
+    Value,
+    cast,
+    const,
+    identity,
+    masked,
+    unrolled,
+)
 from fxpasses.codegen.target import Target
 
 Formula = Callable[[list[Index]], Value]
@@ -44,6 +56,8 @@ class Builder:
         return View(buffer, dtype, tuple(sizes), tuple(strides))
 
     def read(self, view: View, at: Sequence[Index], mask: Value = TRUE) -> Value:
+        if view.numel == 0:
+            return const(0, view.dtype)  # only a masked read or a bad index can ask for this
         kernel = self._formulas.get(view.buffer)
         if kernel is not None and self._iterations > 2 * hint(kernel.numel) and _is_costly(kernel):
             self.store(view)  # or each of its elements would be computed many times
@@ -77,8 +91,10 @@ class Builder:
         """A reduction of `formula` over `sizes`, for use inside another formula."""
         axis = Axis("r", product(sizes))
         outer, self._iterations = self._iterations, self._iterations * hint(axis.extent)
-        body = formula(unflatten(axis.index, sizes))
+        body = formula(unflatten(axis.index, sizes) if axis.extent != 0 else [axis.index] * len(sizes))
         self._iterations = outer
+        if axis.extent == 0:
+            return identity(op, body.dtype)
         if type(axis.extent) is int and axis.extent <= (max_unroll or self.target.max_unroll):
             return unrolled(op, axis, body)
         return Reduce(op, axis, body, body.dtype)

@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _BEYOND_THE_CORE = """native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit
 _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _batch_norm_no_update
 _batch_norm_with_update_functional batch_norm_backward _fused_rms_norm linalg_vector_norm dist addmv narrow_copy
-permute_copy view_copy unbind_copy as_strided_copy diagonal_scatter upsample_nearest1d upsample_nearest2d
+permute_copy view_copy unbind_copy as_strided_copy upsample_nearest1d upsample_nearest2d
 upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bilinear2d
 tril_indices triu_indices ldexp""".split()
 
@@ -64,7 +64,13 @@ def _built_in() -> dict[compat.OpOverload, Callable[..., Any]]:
         aten._softmax.default: _softmax,
         aten._log_softmax.default: _log_softmax,
         aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.take.default: _take,
     }
+
+
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    """torch's own rewrite reads a 0-d index on the host."""
+    return aten.index(x.reshape(-1), [index.reshape(-1)]).view(index.shape)
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:

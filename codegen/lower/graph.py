@@ -118,8 +118,6 @@ class _Lowering:
             return NotImplemented
         if all(view.numel == 0 for view in leaves(out) if view is not None):
             return out
-        if node.target is not aten.cat.default and any(view.numel == 0 for view in views):
-            return NotImplemented
         return NotImplemented if rule(self.builder, out, *args, **kwargs) is NotImplemented else out
 
     def library_call(self, node: fx.Node, fake: Any, args: Any, kwargs: Any) -> Any:

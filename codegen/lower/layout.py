@@ -173,3 +173,18 @@ def _select_scatter(builder: Builder, out: View, base: View, source: View, dim: 
         return where(inside(at[dim] - index, 1), new, builder.read(base, at))
 
     builder.define(out, formula)
+
+
+@rule(aten.diagonal_scatter)
+def _diagonal_scatter(
+    builder: Builder, out: View, base: View, source: View, offset: Size = 0, dim1: int = 0, dim2: int = 1
+) -> None:
+    dims = dim1 % len(base.sizes), dim2 % len(base.sizes)
+
+    def formula(at: list[Index]) -> Value:
+        row, column = (at[dim] for dim in dims)
+        mask = inside(column - row - offset, 1)
+        place = [index for dim, index in enumerate(at) if dim not in dims] + [row if hint(offset) >= 0 else column]
+        return where(mask, cast(builder.read(source, place, mask), out.dtype), builder.read(base, at))
+
+    builder.define(out, formula)

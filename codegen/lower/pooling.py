@@ -1,4 +1,4 @@
-"""Max, average and adaptive average pooling over two or three dimensions, forward and backward.
+"""Max and average pooling, sliding or adaptive, over two or three dimensions, forward and backward.
 
 A backward gathers from the windows that cover an element, so it needs no atomics and repeats bit for bit.
 """
@@ -63,7 +63,7 @@ def _adaptive(x: View, pooled: View, rank: int) -> list[_Window] | None:
         covers = -(-outputs // inputs) + bool(inputs % outputs)
         return _Window(inputs, outputs, start, end, length, lambda i: (i * outputs + (outputs - 1)) // inputs, covers)
 
-    known = all(type(size) is int for size in x.sizes[-rank:] + pooled.sizes[-rank:])
+    known = all(type(size) is int and size > 0 for size in x.sizes[-rank:] + pooled.sizes[-rank:])
     return list(map(window, x.sizes[-rank:], pooled.sizes[-rank:])) if known else None
 
 
@@ -102,14 +102,10 @@ def _place(windows: list[_Window], at: list[Index]) -> Value:
     return position(weighted_sum(at[-len(windows) :], dense_strides([window.inputs for window in windows])))
 
 
-def _max_pool(
-    rank: int, builder: Builder, out: Any, x: View, kernel_size: Any, stride: Any = (), padding: Any = 0,
-    dilation: Any = 1, ceil_mode: bool = False,
-) -> None:  # fmt: skip
-    windows, dtype = (
-        _sliding(builder.store(x), out[0], rank, kernel_size, stride, padding, dilation),
-        accumulator(x.dtype),
-    )
+def _maximum(builder: Builder, out: Sequence[View], x: View, windows: Any) -> Any:
+    if windows is None:
+        return NotImplemented
+    dtype = accumulator(builder.store(x).dtype)
 
     def element(source: list[Index], mask: Value) -> Value:
         return where(mask, cast(builder.read(x, source, mask), dtype), identity("max", dtype))
@@ -126,14 +122,14 @@ def _max_pool(
         return apply("abs", _over_window(builder, "min", windows, at, rank_of))
 
     builder.define(out[0], lambda at: _over_window(builder, "max", windows, at, element))
-    builder.define(out[1], winner)
+    return builder.define(out[1], winner)
 
 
-def _max_pool_backward(
-    rank: int, builder: Builder, out: View, grad: View, x: View, kernel_size: Any, stride: Any, padding: Any,
-    dilation: Any, ceil_mode: bool, indices: View,
-) -> None:  # fmt: skip
-    windows = _sliding(out, builder.store(grad), rank, kernel_size, stride, padding, dilation)
+def _route(builder: Builder, out: View, grad: View, indices: View, windows: Any) -> Any:
+    """Sends each gradient to the input that won its window."""
+    if windows is None:
+        return NotImplemented
+    builder.store(grad)
 
     def formula(at: list[Index]) -> Value:
         def share(pooled: list[Index], mask: Value) -> Value:
@@ -142,7 +138,7 @@ def _max_pool_backward(
 
         return _over_covers(builder, windows, at, share)
 
-    builder.define(out, formula)
+    return builder.define(out, formula)
 
 
 def _divisor(
@@ -191,6 +187,28 @@ def _spread(
     return builder.define(out, lambda at: _over_covers(builder, windows, at, share))
 
 
+def _max_pool(
+    rank: int, builder: Builder, out: Any, x: View, kernel_size: Any, stride: Any = (), padding: Any = 0,
+    dilation: Any = 1, ceil_mode: bool = False,
+) -> Any:  # fmt: skip
+    return _maximum(builder, out, x, _sliding(x, out[0], rank, kernel_size, stride, padding, dilation))
+
+
+def _max_pool_backward(
+    rank: int, builder: Builder, out: View, grad: View, x: View, kernel_size: Any, stride: Any, padding: Any,
+    dilation: Any, ceil_mode: bool, indices: View,
+) -> Any:  # fmt: skip
+    return _route(builder, out, grad, indices, _sliding(out, grad, rank, kernel_size, stride, padding, dilation))
+
+
+def _adaptive_max_pool(rank: int, builder: Builder, out: Any, x: View, output_size: Any) -> Any:
+    return _maximum(builder, out, x, _adaptive(x, out[0], rank))
+
+
+def _adaptive_max_pool_backward(rank: int, builder: Builder, out: View, grad: View, x: View, indices: View) -> Any:
+    return _route(builder, out, grad, indices, _adaptive(out, grad, rank))
+
+
 def _avg_pool(
     rank: int, builder: Builder, out: View, x: View, kernel_size: Any, stride: Any = (), padding: Any = 0,
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
@@ -219,6 +237,8 @@ for _rank in (2, 3):
     for _name, _lower in {
         f"max_pool{_rank}d_with_indices": _max_pool,
         f"max_pool{_rank}d_with_indices_backward": _max_pool_backward,
+        f"adaptive_max_pool{_rank}d": _adaptive_max_pool,
+        f"adaptive_max_pool{_rank}d_backward": _adaptive_max_pool_backward,
         f"avg_pool{_rank}d": _avg_pool,
         f"avg_pool{_rank}d_backward": _avg_pool_backward,
         f"_adaptive_avg_pool{_rank}d": _adaptive_pool,

@@ -22,7 +22,12 @@ def _batched(view: View) -> View:
 
 def _product(builder: Builder, op: str, out: View, a: View, b: View, bias: View | None, alpha: Any, beta: Any) -> Any:
     plain_scales = all(isinstance(scale, int | float) for scale in (alpha, beta))
-    if out.dtype not in (*HALVES, torch.float32) or not plain_scales or {a.dtype, b.dtype} != {out.dtype}:
+    if (
+        out.dtype not in (*HALVES, torch.float32)
+        or not plain_scales
+        or {a.dtype, b.dtype} != {out.dtype}
+        or a.numel == 0
+    ):
         return NotImplemented
     # With beta = 0 the bias is not read, so that a NaN in it does not spread.
     bias = _batched(builder.store(bias)) if bias is not None and beta != 0 else None

@@ -1,7 +1,7 @@
 """Runs PyTorch's own OpInfo samples through the backend, and holds the results to `contract`.
 
-    python -m tests.codegen.opinfo --device cuda --jobs 16 --seconds 300 --json ops.json --markdown docs/ops.md
-    python -m tests.codegen.opinfo --ops 'add,nn.functional.*_norm' --dtypes bfloat16
+    python -m tests.codegen.opinfo --device cuda --lowered --seconds 90 --json ops.json --markdown docs/ops.md
+    python -m tests.codegen.opinfo --ops 'add,nn.functional.*_norm' --dtypes bfloat16 --gradients --dynamic
 
 On the CPU, kernels run in Triton's interpreter. Entries take turns, a batch of samples at a time, so a run that is cut
 short has seen them all. Everything runs in worker processes: a kernel may crash one, and importing the samples freezes
@@ -11,6 +11,7 @@ torch's backend flags for good.
 import argparse
 import json
 import random
+import re
 import time
 from collections import Counter, deque
 from dataclasses import asdict, dataclass, field, replace
@@ -20,6 +21,8 @@ from pathlib import Path
 
 from benchmarks.workers import CORES, Failure, Pool
 
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "ops.md"
+RESULTS = "## Results"  # what precedes this heading is prose, which a run leaves as it is
 DTYPES = ["float32", "bfloat16", "int64", "bool"]
 HOW_IT_RUNS = {
     "generated": "wholly in generated kernels",
@@ -32,14 +35,12 @@ HOW_IT_RUNS = {
 
 @dataclass(frozen=True)
 class Batch:
-    """Some of an entry's shuffled samples, which are compiled as one graph."""
+    """Some of an entry's shuffled samples, in which the dtypes take turns. They are compiled as one graph."""
 
     entry: str
-    dtype: str
     start: int
     stop: int
-    device: str
-    seed: int
+    args: argparse.Namespace
 
 
 @dataclass
@@ -72,33 +73,28 @@ class Outcome:
         return "generated" if self.kernels else "views"
 
 
-def list_entries(device):
+def list_entries(args):
     from tests.codegen.opinfo_worker import catalogue
 
-    return catalogue(device)
+    return catalogue(args)
 
 
 def run_batch(batch):
     from tests.codegen import opinfo_worker
 
     outcome = Outcome()
-    total = opinfo_worker.run_batch(batch, outcome)
-    outcome.dtypes = {batch.dtype} if outcome.passed else set()
-    outcome.faults = [{"dtype": batch.dtype, **fault} for fault in outcome.faults]
-    return outcome, total
+    return outcome, opinfo_worker.run_batch(batch, outcome)
 
 
-def first_batches(supported, args):
-    """For each chosen entry, a queue with its first batch in each dtype."""
-    size = min(args.batch, args.samples)
-    queues = {
-        entry: deque(Batch(entry, dtype, 0, size, args.device, args.seed) for dtype in args.dtypes if dtype in dtypes)
-        for entry, dtypes in supported.items()
-        if any(fnmatchcase(entry, pattern) for pattern in args.ops)
-    }
-    entries = [entry for entry, queue in queues.items() if queue]
+def chosen_entries(supported, args):
+    lowered = re.findall(r"^\| `(.+?)` \| (?:generated|mixed) ", PAGE.read_text(), re.MULTILINE) if args.lowered else []
+    entries = [
+        entry
+        for entry in supported
+        if any(fnmatchcase(entry, pattern) for pattern in args.ops) and (entry in lowered or not args.lowered)
+    ]
     random.Random(args.seed).shuffle(entries)
-    return {entry: queues[entry] for entry in entries[: args.entries]}
+    return entries[: args.entries]
 
 
 def run(args):
@@ -107,39 +103,35 @@ def run(args):
     with Pool(share_caches=True) as pool:
         workers = [pool.start() for _ in range(args.jobs)]
         for worker in workers:
-            worker.submit(list_entries, args.device)
+            worker.submit(list_entries, args)
         supported = [worker.result(600) for worker in workers][0]
         if isinstance(supported, Failure):
             raise SystemExit(f"The samples could not be loaded: {supported.summary}\n{supported.trace}")
-        waiting = first_batches(supported, args)
-        if not waiting:
+        outcomes = {entry: Outcome() for entry in chosen_entries(supported, args)}
+        if not outcomes:
             raise SystemExit("No entry matches --ops and --dtypes.")
 
-        outcomes = {entry: Outcome() for entry in waiting}
-        unfinished, printed = set(waiting), Counter()
-        jobs, postponed = deque(queue.popleft() for queue in waiting.values()), deque()
+        unfinished, printed = set(outcomes), Counter()
+        jobs, postponed = deque(Batch(entry, 0, args.batch, args) for entry in outcomes), deque()
         finished = pool.spread(run_batch, jobs, args.jobs, args.patience, deadline=start + args.seconds)
         for count, (batch, _, answer) in enumerate(finished, 1):
             if isinstance(answer, Failure):
-                fault = {"dtype": batch.dtype, "kind": "crash", "call": f"batch from {batch.start}"}
-                answer = Outcome(faults=[fault | {"text": answer.summary, "trace": answer.trace}]), 0
+                fault = {"kind": "crash", "call": f"batch from {batch.start}", "text": answer.summary}
+                answer = Outcome(faults=[fault | {"trace": answer.trace}]), 0
             outcome, total = answer
             outcomes[batch.entry].add(outcome)
             for fault in outcome.faults:
                 printed[batch.entry, fault["kind"]] += 1
                 if printed[batch.entry, fault["kind"]] == 1:
-                    print("{kind}: {entry}({call}) in {dtype}: {text}".format(entry=batch.entry, **fault), flush=True)
-            if count % 500 == 0:
+                    print("{kind}: {entry}({call}): {text}".format(entry=batch.entry, **fault), flush=True)
+            if count % 200 == 0:
                 print(f"{time.monotonic() - start:.0f} s: {count} batches done", flush=True)
 
-            queue, limit = waiting[batch.entry], min(total, args.samples)
-            if batch.stop < limit:
-                queue.append(replace(batch, start=batch.stop, stop=min(batch.stop + args.batch, limit)))
-            if not queue:
+            if batch.stop >= total:
                 unfinished.remove(batch.entry)
             else:  # time is better spent on the ops that we lower
-                lowered = outcomes[batch.entry].kernels or outcomes[batch.entry].faults
-                (jobs if lowered else postponed).append(queue.popleft())
+                following = replace(batch, start=batch.stop, stop=batch.stop + args.batch)
+                (jobs if outcomes[batch.entry].how in ("generated", "mixed") else postponed).append(following)
             while postponed and len(jobs) < args.jobs:
                 jobs.append(postponed.popleft())
     return dict(sorted(outcomes.items(), key=lambda item: item[0].lower())), len(unfinished)
@@ -156,16 +148,12 @@ def summary(outcomes):
 
 def markdown(outcomes, unfinished, args):
     where = "on a GPU" if args.device == "cuda" else "in Triton's interpreter"
-    extent = "Not every sample was run." if unfinished or args.samples < float("inf") else "Every sample was run."
+    extent = "Not every sample was run." if unfinished or args.samples else "Every sample was run."
+    scope = ", for the entries that reach generated kernels" * args.lowered
     lines = [
-        "# Ops",
+        (PAGE.read_text().partition(RESULTS)[0] if PAGE.exists() else "") + RESULTS,
         "",
-        f"PyTorch's OpInfo samples, run through the backend {where} with torch {version('torch')} and compared with",
-        f"eager. {extent} This command writes the page:",
-        "",
-        "```sh",
-        f"python -m tests.codegen.opinfo --device {args.device} --markdown docs/ops.md",
-        "```",
+        f"Measured {where} with torch {version('torch')}{scope}. {extent}",
         "",
         summary(outcomes),
         "",
@@ -190,12 +178,15 @@ def parse_arguments():
     parser.add_argument("--jobs", type=int, default=CORES, help="worker processes (default: one a core)")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--ops", type=names, default=["*"], help="entries' names or glob patterns, with commas between")
+    parser.add_argument("--lowered", action="store_true", help="only entries with generated kernels in docs/ops.md")
     parser.add_argument("--dtypes", type=names, default=DTYPES)
+    parser.add_argument("--gradients", action="store_true", help="compare gradients as well as results")
+    parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
     parser.add_argument("--entries", type=int, help="run only this many entries, drawn by the seed")
-    parser.add_argument("--samples", type=int, default=float("inf"), help="the most samples an entry and dtype")
+    parser.add_argument("--samples", type=int, help="the most samples an entry and dtype")
     parser.add_argument("--batch", type=int, default=4, help="samples in one compiled graph")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--patience", type=float, default=120, help="seconds that one batch may take")
+    parser.add_argument("--patience", type=float, default=60, help="seconds that one batch may take")
     parser.add_argument("--json", type=Path, help="write each entry's outcome, with every fault, to this file")
     parser.add_argument("--markdown", type=Path, help="write the table of ops to this file")
     return parser.parse_args()

@@ -7,11 +7,12 @@ import types
 import unittest
 import warnings
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
+from itertools import chain, zip_longest
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 import fxpasses
 from benchmarks.workers import Failure, gpu_is_usable
@@ -32,27 +33,55 @@ def entries():
     # Dynamo cannot trace this wrapper's seeding, so random ops would never reach the backend.
     invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     torch.set_num_threads(1)
+    torch._functorch.config.donated_buffer = False  # one backward graph runs once for each sample
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     return {op.full_name: op for op in invocations.op_db}
 
 
-def catalogue(device):
-    """The names of the dtypes that each entry supports."""
-    return {
-        name: [str(dtype).removeprefix("torch.") for dtype in op.supported_dtypes(device)]
-        for name, op in entries().items()
-    }
+def dtypes_of(op, args):
+    dtypes = op.supported_dtypes(args.device)
+    if args.gradients:
+        dtypes = [dtype for dtype in op.supported_backward_dtypes(args.device) if dtype.is_floating_point]
+    return [name for dtype in sorted(dtypes, key=str) if (name := str(dtype).removeprefix("torch.")) in args.dtypes]
+
+
+def catalogue(args):
+    """The names of the entries that support one of the run's dtypes."""
+    return [name for name, op in entries().items() if dtypes_of(op, args)]
 
 
 def random_state(device):
     return torch.cuda.get_rng_state() if device == "cuda" else torch.get_rng_state()
 
 
+def inputs_for(arguments, copy=contract.copy_of):
+    """A copy of a sample's arguments, in which each tensor that wants a gradient is a leaf."""
+
+    def leaf(given, copied):
+        return copied.requires_grad_(given.requires_grad) if isinstance(given, torch.Tensor) else copied
+
+    with torch.no_grad():
+        return tree_map(leaf, arguments, copy(arguments))
+
+
+def observed(result, inputs):
+    """All that is compared: the result, the inputs after the call, and the gradients of those that have one."""
+    outputs = [tensor for tensor in contract.tensors_in(result) if tensor.requires_grad]
+    leaves = [tensor for tensor in contract.tensors_in(inputs) if tensor.requires_grad]
+    if not outputs:
+        return result, inputs
+    # Uneven weights that every dtype holds exactly.
+    weights = [(torch.arange(y.numel(), device=y.device) * 3 % 7 - 2.5).to(y.dtype).view(y.shape) for y in outputs]
+    gradients = torch.autograd.grad(outputs, leaves, weights, retain_graph=True, materialize_grads=True)
+    return result, inputs, [g.to_dense().clone(memory_format=torch.contiguous_format) for g in gradients]
+
+
 @dataclass
 class Sample:
-    """One call of an op, and what eager makes of it. `expected` and `reference` hold the result, then the inputs."""
+    """One call of an op, and what eager makes of it in its own dtype and in float64."""
 
+    dtype: str
     index: int
     arguments: tuple
     expected: tuple
@@ -60,28 +89,28 @@ class Sample:
     repeatable: bool
 
     @classmethod
-    def run_eagerly(cls, op, index, arguments, device):
+    def run_eagerly(cls, op, dtype, index, arguments, args):
         """None if eager rejects the arguments."""
 
-        def call(copied):
-            return op.op(*copied[0], **copied[1]), copied
+        def call(inputs):
+            return observed(op.op(*inputs[0], **inputs[1]), inputs)
 
-        state = random_state(device)
+        state = random_state(args.device)
         try:
-            expected = call(contract.copy_of(arguments))
+            expected = call(inputs_for(arguments))
         except Exception:
             if not gpu_is_usable():
                 raise
             return None
-        repeatable = op.name not in UNINITIALIZED and state.equal(random_state(device))
+        repeatable = op.name not in UNINITIALIZED and state.equal(random_state(args.device))
         torch.set_default_dtype(torch.float64)
         try:
-            reference = call(contract.widened(arguments))
+            reference = call(inputs_for(arguments, contract.widened))
         except Exception:  # no float64 kernel: eager's own result stands in
             reference = None
         finally:
             torch.set_default_dtype(torch.float32)
-        return cls(index, arguments, expected, reference, repeatable)
+        return cls(dtype, index, arguments, expected, reference, repeatable)
 
     def difference(self, actual):
         scale = contract.largest(contract.tensors_in(self.arguments))
@@ -92,73 +121,96 @@ class Sample:
             return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
         args, kwargs = tree_map_only(torch.Tensor, brief, self.arguments)
-        return ", ".join([*map(str, args), *(f"{key}={value}" for key, value in kwargs.items())])[:160]
+        words = [*map(str, args), *(f"{key}={value}" for key, value in kwargs.items())]
+        return f"{self.dtype} sample {self.index}: {', '.join(words)}"[:180]
 
 
-def run_as_one_graph(function, samples, compile):
-    """Returns what the compiled call returned, and each sample's result and inputs."""
-    calls, results = [contract.copy_of(sample.arguments) for sample in samples], []
+def run_as_one_graph(function, samples, args, compile):
+    """Returns what the compiled call returned, and what is observed of each sample."""
+    calls, results = [inputs_for(sample.arguments) for sample in samples], []
 
     def program(calls):
         # `explain` returns a report and not the results, so they leave by a side effect, which Dynamo replays.
-        results.extend([function(*args, **kwargs) for args, kwargs in calls])
+        results.extend([function(*positional, **named) for positional, named in calls])
 
     torch.compiler.reset()
     with torch._dynamo.error_on_graph_break(True):  # or the op would run in eager and pass unseen
-        returned = compile(program)(calls)
-    return returned, list(zip(results, calls, strict=True))
+        returned = compile(program, dynamic=args.dynamic)(calls)
+    return returned, [observed(result, call) for result, call in zip(results, calls, strict=True)]
 
 
-def torch_shares_the_fault(function, sample):
+def torch_shares_the_fault(function, sample, args):
     """Whether the sample fails with no backend at all, because Dynamo or AOTAutograd cannot handle it."""
     try:
-        _, (actual,) = run_as_one_graph(function, [sample], lambda f: torch.compile(f, backend="aot_eager"))
+        _, (actual,) = run_as_one_graph(function, [sample], args, partial(torch.compile, backend="aot_eager"))
     except Exception:
         return True
     return sample.difference(actual) is not None
 
 
-def check(op, samples, device, outcome):
-    options = {"interpret": device == "cpu", "cache": False}
+def check(op, samples, args, outcome):
+    explain = partial(fxpasses.explain, options={"interpret": args.device == "cpu", "cache": False})
+    trace = ""
     try:
-        report, results = run_as_one_graph(op.op, samples, lambda f: fxpasses.explain(f, options=options))
+        report, results = run_as_one_graph(op.op, samples, args, explain)
     except Exception as error:
         if not gpu_is_usable():
             raise
-        if len(samples) > 1:
-            for sample in samples:
-                check(op, [sample], device, outcome)
-            return
-        faults = [("error", Failure.of(error).summary)]
+        failure = Failure.of(error)
+        faults, trace = [("error", failure.summary)], failure.trace
     else:
+        faults = [sample.difference(actual) for sample, actual in zip(samples, results)]
         outcome.kernels += len(report.kernels)
         outcome.library_calls.update(report.library_calls)
-        outcome.cuts += sum(bool(partition.reasons) for plan in report.plans for partition in plan.partitions)
-        faults = [sample.difference(actual) for sample, actual in zip(samples, results)]
+        outcome.cuts += sum(partition.is_cut for plan in report.plans for partition in plan.partitions)
+    # An error spoils the whole graph. So does one NaN in a backward, where the other samples' gradients are zero.
+    if len(samples) > 1 and (trace or (args.gradients and any(faults))):
+        for sample in samples:
+            check(op, [sample], args, outcome)
+        return
 
     for sample, fault in zip(samples, faults):
         if fault is None:
             outcome.passed += 1
-        elif torch_shares_the_fault(op.op, sample):
+            outcome.dtypes.add(sample.dtype)
+        elif torch_shares_the_fault(op.op, sample, args):
             outcome.skipped += 1
         else:
-            outcome.faults.append(
-                {"kind": fault[0], "sample": sample.index, "call": sample.describe(), "text": fault[1]}
-            )
+            outcome.faults.append({"kind": fault[0], "call": sample.describe(), "text": fault[1], "trace": trace})
+
+
+def transposed(tensor):
+    """The same values, with the dimensions lying in memory in reverse order."""
+    if not contract.is_dense(tensor):
+        return tensor
+    backwards = list(reversed(range(tensor.dim())))
+    return tensor.detach().permute(backwards).contiguous().permute(backwards).requires_grad_(tensor.requires_grad)
+
+
+def calls_of(op, dtype, args):
+    """An entry's samples, shuffled so that the first few are varied. Nearly all come contiguous, so some are not."""
+    torch.manual_seed(args.seed)
+    chance = random.Random(f"{args.seed} {op.full_name} {dtype}")
+    calls = list(enumerate(op.sample_inputs(args.device, getattr(torch, dtype), requires_grad=args.gradients)))
+    chance.shuffle(calls)
+    return [
+        (dtype, index, ((call.input, *call.args), call.kwargs), chance.random() < 0.3)
+        for index, call in calls[: args.samples]
+    ]
 
 
 def run_batch(batch, outcome):
-    """Fills in `outcome`, and returns how many samples the entry has in the batch's dtype."""
-    op = entries()[batch.entry]
-    torch.manual_seed(batch.seed)
-    calls = list(enumerate(op.sample_inputs(batch.device, getattr(torch, batch.dtype))))
-    random.Random(f"{batch.seed} {batch.entry} {batch.dtype}").shuffle(calls)  # so that the first few are varied
+    """Fills in `outcome`, and returns how many samples the entry has."""
+    op, args = entries()[batch.entry], batch.args
+    by_dtype = [calls_of(op, dtype, args) for dtype in dtypes_of(op, args)]
+    calls = list(filter(None, chain.from_iterable(zip_longest(*by_dtype))))
     samples = []
-    for index, call in calls[batch.start : batch.stop]:
-        if sample := Sample.run_eagerly(op, index, ((call.input, *call.args), call.kwargs), batch.device):
+    for dtype, index, arguments, is_turned in calls[batch.start : batch.stop]:
+        arguments = tree_map_only(torch.Tensor, transposed, arguments) if is_turned else arguments
+        if sample := Sample.run_eagerly(op, dtype, index, arguments, args):
             samples.append(sample)
         else:
             outcome.skipped += 1
     if samples:
-        check(op, samples, batch.device, outcome)
+        check(op, samples, args, outcome)
     return len(calls)
