@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -280,6 +281,10 @@ def apply(op: str, *operands: Any) -> Value:
     args = tuple(operand if isinstance(operand, Value) else const(operand, dtype) for operand in operands)
     if op == "where" and (isinstance(args[0], Const) or args[1] is args[2]):
         return args[1] if args[0] is TRUE else args[2]
+    if op == "div" and args[0] is const(1, dtype) and isinstance(args[1], Apply) and args[1].op == "sqrt":
+        return apply("rsqrt", *args[1].args)  # one instruction for dozens, and what eager's norms use
+    if op == "div" and isinstance(args[1], Const) and math.frexp(args[1].value)[0] == 0.5 and args[1].value >= 1:
+        return args[0] * (1 / args[1].value)  # exact for a power of two
     if dtype == torch.bool:
         op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
         if op in ("lt", "le"):
