@@ -17,8 +17,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import fxpasses
 from fxpasses import viz
 from fxpasses.errors import FxpassesError
+from fxpasses.registration import register_backend
 from fxpasses.viz.scene import DETAILS
 from fxpasses.viz.text import plural, size, visible
 
@@ -193,6 +195,7 @@ def _load_file(path: str) -> Call:
 def _load_function(target: str) -> Call:
     import torch
 
+    register_backend()  # the user's module may name it
     module, _, name = target.rpartition(":")
     function = getattr(_import(module), name, None)
     if not callable(function):
@@ -259,7 +262,9 @@ def _first_line(error: BaseException) -> str:
 
 
 def _one_line(error: Exception) -> str:
-    if isinstance(error, (FxpassesError, OSError)):
+    # With torch not imported, no table has been read, and a quick answer need not wait for it.
+    table_errors = (fxpasses.LookupTableError,) if "torch" in sys.modules else ()
+    if isinstance(error, (FxpassesError, OSError, *table_errors)):
         return visible(" ".join(str(error).split()))
     cause = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises
     return visible(f"{type(cause).__name__}: {_first_line(cause)} (--traceback shows where)")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.metadata
-import os
 import sys
 from typing import Any
 
@@ -15,17 +14,17 @@ def register_backend() -> None:
         return
     if "torch" not in sys.modules and _is_command_line():
         return  # it calls the backend directly, and must answer --help without importing torch
-    from torch._dynamo import list_backends, register_backend
+    from fxpasses import compat
 
     def backend(*args: Any, **kwargs: Any) -> Any:
         from fxpasses.backend import backend
 
         return backend(*args, **kwargs)
 
-    if NAME not in list_backends():
-        register_backend(backend, NAME)
+    if NAME not in compat.list_backends():
+        compat.register_backend(backend, NAME)
 
 
 def _is_command_line() -> bool:
-    arguments = sys.orig_argv
-    return arguments[1:3] == ["-m", NAME] or os.path.basename(sys.argv[0]) == NAME
+    """While `python -m` imports its module's package, sys.argv has "-m" in the place of the module's name."""
+    return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] in (NAME, f"-m{NAME}")

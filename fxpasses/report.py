@@ -6,11 +6,7 @@ import itertools
 import json
 import os
 import re
-import sys
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -100,60 +96,28 @@ def explain(
 
     def run(*args: Any, **kwargs: Any) -> Report:
         import torch
-        from torch._dynamo.exc import BackendCompilerFailed
 
+        from fxpasses import compat
         from fxpasses.backend import make_backend
+        from fxpasses.codegen.errors import LookupTableError
 
         records: list[GraphRecord] = []
         backend = make_backend(records.append)
-        original = model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
+        original = compat.uncompiled(model)
         settings = None if options is None else dict(options)
-        with _leaving_no_trace(backend):
+        with compat.leaving_no_trace(backend):
             compiled = torch.compile(
                 original, backend=backend, options=settings, mode=mode, dynamic=dynamic, fullgraph=fullgraph
             )
             try:
                 compiled(*args, **kwargs)
-            except BackendCompilerFailed as error:
-                if isinstance(error.inner_exception, FxpassesError):  # a bad option or op name: say just that
+            except compat.BackendCompilerFailed as error:
+                if isinstance(error.inner_exception, FxpassesError | LookupTableError):  # bad input: say just that
                     raise error.inner_exception from None
                 raise
         return Report(tuple(records))
 
     return run
-
-
-@contextmanager
-def _leaving_no_trace(backend: Callable[..., Any]) -> Iterator[None]:
-    """Lets `backend` compile as if Dynamo had seen nothing, and then has Dynamo forget it.
-
-    Dynamo keeps compiled code on the user's own code objects, whatever the backend. Left there, ours would hold its
-    memory and use up the user's recompile limit, and the sizes that we saw would turn the user's next compile dynamic.
-    """
-    from torch._C._dynamo import eval_frame
-    from torch._dynamo import config, convert_frame, guards, pgo
-
-    sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, defaultdict(pgo.CodeState)
-    try:
-        # Errors must surface: falling back to eager would give a report that is empty for no stated reason.
-        with config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize, suppress_errors=False):
-            yield
-    finally:
-        pgo._CODE_STATE = sizes_seen
-        with convert_frame.compile_lock:
-            for code in filter(None, [reference() for reference in convert_frame.input_codes.seen]):
-                entries = eval_frame._debug_get_cache_entry_list(code)
-                ours = [entry for entry in entries if getattr(entry.backend, "compiler_fn", None) is backend]
-                if ours and len(ours) == len(entries):
-                    eval_frame.reset_code(code)
-                    continue
-                # Beside the user's entries, ours can be emptied but not removed. An entry counts towards the limit
-                # only for frames that hold its id-matched objects, so the empty one names an object that none holds.
-                for entry in ours:
-                    emptied = guards.DeletedGuardManagerWrapper("compiled only for fxpasses.explain")
-                    emptied.id_matched_objs = {"<explain>": weakref.ref(explain)}
-                    if state := entry.guard_manager.extra_state:
-                        state.invalidate(entry, emptied)
 
 
 def dump(record: GraphRecord, directory: str | os.PathLike[str]) -> Path:

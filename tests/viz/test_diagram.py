@@ -1,7 +1,5 @@
-import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +9,7 @@ from fxpasses.report import Report
 from fxpasses.viz import DiagramError, layout, notebook, render, to_dot
 from fxpasses.viz.graphs import read_graphs
 from fxpasses.viz.scene import DETAILS, boxes
+from tests.processes import run_python
 from tests.viz.samples import (
     HOSTILE,
     compiled,
@@ -257,7 +256,9 @@ def test_plans_and_reports_display_themselves_in_a_notebook():
         assert "<img" not in shown and "<script" not in shown
 
 
-def test_importing_viz_loads_neither_torch_nor_graphviz():
+def test_importing_viz_loads_neither_torch_nor_graphviz(tmp_path):
+    # As when installed. With no entry point, importing the package has to register the backend with torch.
+    (tmp_path / "fxpasses-0.dist-info").mkdir()
+    (tmp_path / "fxpasses-0.dist-info/entry_points.txt").write_text("[torch_dynamo_backends]\nfxpasses = a:b")
     check = "import sys, fxpasses.viz; print(*{'torch', 'triton', 'graphviz', 'fxpasses.codegen'} & set(sys.modules))"
-    done = subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert (done.returncode, done.stdout.strip()) == (0, ""), done.stderr
+    assert run_python("-c", check, cwd=tmp_path).strip() == ""
