@@ -32,7 +32,7 @@ class LookupTable:
         self.cards = self._entries(self._document())
 
     def get(self, card: str, key: str) -> Entry | None:
-        return self.cards.get(card, {}).get(key)
+        return self.cards.get(" ".join(card.split()), {}).get(key)
 
     def record(self, card: str, key: str, entry: Entry) -> None:
         """Adds an entry to what the file holds now, which another process may have added to."""
@@ -77,15 +77,17 @@ class LookupTable:
     def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
-            if result.setdefault(key, value) != value:
+            key = " ".join(key.split())  # a stray space would turn an entry into a silent miss
+            if key in result and result[key] != value:
                 raise self._error(f"{key!r} is given twice, with different values", "Delete one of the two.")
+            result[key] = value
         return result
 
     def _entries(self, document: Any) -> dict[str, dict[str, Entry]]:
         version = document.get("version") if isinstance(document, dict) else None
         if type(version) is int and version > VERSION:
             raise self._error(f"it has version {version}, and this release reads {VERSION}", "Upgrade fxpasses.")
-        if version != VERSION or not isinstance(document.get("cards"), dict):
+        if version != VERSION or isinstance(version, bool) or not isinstance(document.get("cards"), dict):
             raise self._error(f'it must be an object with "version": {VERSION} and an object "cards"')
         for card, entries in document["cards"].items():
             if not isinstance(entries, dict):
