@@ -36,7 +36,7 @@ def make_backend(observer: Observer | None = None) -> Callable[..., Any]:
         parsed = parse_options(options, mode, backend_for(device).option_defaults)
         compiler = _Compiler(parsed, resolve_cuts(parsed.split_ops), observer, time.perf_counter())
         setting = Setting.of(device, parsed, compiler.is_watched)
-        key = setting.trace_key(compiler.cuts)
+        key = compiler.trace_key = setting.trace_key(compiler.cuts)
         cache = GraphCache(setting.store, key, compiler.on_load) if setting.store and key else None
         return trace(
             gm,
@@ -62,6 +62,7 @@ class _Compiler:
     cuts: CutSet
     observer: Observer | None
     started: float
+    trace_key: str | None = None
 
     @property
     def is_watched(self) -> bool:
@@ -84,7 +85,8 @@ class _Compiler:
             if not setting.runs_kernels and programs:  # they were generated only to be shown
                 script = assemble(split, {}, setting.device, boundary)
         record = GraphRecord(graph.kind, str(setting.device), split.plan, code, setting.runs_kernels, seconds)
-        compiled = CompiledGraph(script, record)
+        # A backward is compiled later, perhaps under other settings than those that its trace is filed under.
+        compiled = CompiledGraph(script, record, storable=setting.trace_key(self.cuts) == self.trace_key)
         self.start(compiled, setting, seconds, from_cache=generator.all_came_from_cache)
         return compiled
 

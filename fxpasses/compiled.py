@@ -16,8 +16,8 @@ from fxpasses.setting import Setting
 
 
 class CompiledGraph(Runner):
-    def __init__(self, script: Script, record: GraphRecord) -> None:
-        self.script, self.record = script, record
+    def __init__(self, script: Script, record: GraphRecord, storable: bool = True) -> None:
+        self.script, self.record, self.storable = script, record, storable
 
     def start(self, setting: Setting) -> None:
         """Makes it callable. The kernels that the traced sizes need are compiled now, together."""
@@ -32,7 +32,7 @@ class CompiledGraph(Runner):
         return seconds
 
     def __reduce__(self) -> tuple[Any, ...]:
-        data = pickling.dumps((self.script, self.record))
+        data = pickling.dumps((self.script, self.record)) if self.storable else None
         if data is None:
             raise pickle.PicklingError("this graph cannot be stored")
         return _restore, (data,)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from functools import cache, cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -17,12 +19,13 @@ from fxpasses.codegen.lower import user_decompositions
 from fxpasses.codegen.target import Target
 from fxpasses.codegen.templates import LookupTable, heuristics_key
 from fxpasses.devices import DeviceBackend, InterpreterBackend, backend_for
-from fxpasses.errors import OptionError
+from fxpasses.errors import DeviceError, OptionError
 from fxpasses.options import Options
 from fxpasses.partition import CutSet
 from fxpasses.runtime import Kernels
 
 _INTERPRETER = InterpreterBackend()
+_PLAIN = (int, float, str, bytes, Enum, PurePath, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,11 @@ class Setting:
     def kernels(self) -> Kernels:
         return Kernels(self.backend, self.device, self.store, self._device_key)
 
-    @cached_property
     def _device_key(self) -> str:
+        """Never remembered: a kernel's variant may be compiled long after its graph, under another configuration."""
         versions = torch.__version__, _triton_version(), source_digest()
-        return digest(
-            versions, self.device.type, self.target, _code_of(type(self.backend)), _values_of(self.backend.config)
-        )
+        config = _values_of(self.backend.config, f"{type(self.backend).__name__}.config")
+        return digest(versions, self.device.type, self.target, _code_of(type(self.backend)), config)
 
     @cached_property
     def code_key(self) -> str | None:
@@ -74,7 +76,7 @@ class Setting:
         precision = [owner.fp32_precision for owner in (backends, backends.cuda.matmul, backends.mkldnn.matmul)]  # type: ignore[attr-defined]
         deterministic = torch.are_deterministic_algorithms_enabled()
         choosing = options.autotune, options.templates, options.verify, options.capture, self.runs_kernels
-        return digest(self._device_key, choosing, precision, deterministic)
+        return digest(self._device_key(), choosing, precision, deterministic)
 
     def trace_key(self, cuts: CutSet) -> str | None:
         """For whole traces. Without one, each partition is still keyed by what a rule or a decomposition made of it."""
@@ -102,14 +104,25 @@ def _code_of(backend: type) -> str:
     return digest(*parts)
 
 
-def _values_of(config: Any) -> Any:
+def _values_of(config: Any, where: str) -> Any:
     """A backend's configuration as something whose repr is the same in every process."""
     if dataclasses.is_dataclass(config) and not isinstance(config, type):
-        config = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-    elif hasattr(config, "get_config_copy"):
-        config = config.get_config_copy()
-    if isinstance(config, dict):
-        return sorted((str(key), _values_of(value)) for key, value in config.items())
+        kind = type(config).__qualname__
+        return kind, _values_of(
+            {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}, where
+        )
+    if hasattr(config, "get_config_copy"):
+        return _values_of(config.get_config_copy(), where)
+    if isinstance(config, Mapping):
+        return sorted((repr(key), _values_of(value, f"{where}.{key}")) for key, value in config.items())
     if isinstance(config, set | frozenset):
-        return sorted(repr(_values_of(value)) for value in config)
-    return [_values_of(value) for value in config] if isinstance(config, list | tuple) else config
+        return sorted(repr(_values_of(value, where)) for value in config)
+    if isinstance(config, list | tuple):
+        return [_values_of(value, where) for value in config]
+    if config is None or isinstance(config, _PLAIN):
+        return config
+    # Its repr may stay the same while it changes, and stale code would then be loaded.
+    raise DeviceError(
+        f"{where} is a {type(config).__name__}, which cannot enter a cache key. Use a dataclass or a torch config "
+        "module that holds numbers, strings, enums, paths, dtypes and containers of these."
+    )

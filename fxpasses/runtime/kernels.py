@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -22,9 +22,11 @@ _LOADED: dict[tuple[Any, ...], Any] = {}
 
 
 class Kernels:
-    """The kernels of one device. `key` covers all that a binary depends on besides its source."""
+    """The kernels of one device. `key()` covers all that a binary depends on besides its source."""
 
-    def __init__(self, backend: DeviceBackend, device: torch.device, store: Store | None, key: str) -> None:
+    def __init__(
+        self, backend: DeviceBackend, device: torch.device, store: Store | None, key: Callable[[], str]
+    ) -> None:
         self.backend, self.device, self.store, self.key = backend, device, store, key
         self.functions: dict[tuple[str, Variant], Any] = {}
 
@@ -36,10 +38,11 @@ class Kernels:
         return function
 
     def prepare(self, kernels: Iterable[tuple[Source, Variant]]) -> None:
-        wanted = {(self.key, self.device, source, variant): None for source, variant in kernels}
+        key = self.key()
+        wanted = {(key, self.device, source, variant): None for source, variant in kernels}
         missing = [entry for entry in wanted if entry not in _LOADED]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:  # Triton compiles without the GIL
-            binaries = pool.map(lambda entry: self._binary(*entry[2:]), missing)
+            binaries = pool.map(lambda entry: self._binary(key, *entry[2:]), missing)
             for entry, (binary, is_new) in zip(
                 missing, progress(binaries, "compiling kernels", len(missing)), strict=True
             ):
@@ -47,8 +50,8 @@ class Kernels:
                 _LOADED[entry] = self.backend.load(binary, self.device)
         self.functions.update({(entry[2].name, entry[3]): _LOADED[entry] for entry in wanted})
 
-    def _binary(self, source: Source, variant: Variant) -> tuple[Any, bool]:
-        key = digest("kernel", self.key, source, sorted(variant.misaligned), variant.wide)
+    def _binary(self, device_key: str, source: Source, variant: Variant) -> tuple[Any, bool]:
+        key = digest("kernel", device_key, source, sorted(variant.misaligned), variant.wide)
         data = self.store.get(key) if self.store else None
         if data is not None:
             return pickle.loads(data), False
