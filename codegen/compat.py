@@ -9,11 +9,17 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch._prims_common import (
+    ELEMENTWISE_TYPE_PROMOTION_KIND,
+    compute_elementwise_output_logical_to_physical_perm,
+    elementwise_dtypes,
+    is_contiguous_or_false,
+    suggest_memory_format,
+)
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
-__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "is_contiguous_or_false", "suggest_memory_format"]
 
 PRINTER_GLOBALS = {"math": math, "torch": torch}
 
@@ -39,6 +45,11 @@ def floor_div(size: Any, divisor: int) -> Any:
 def common_dtype(*operands: Any) -> torch.dtype:
     """The type to which eager converts the operands of an elementwise op."""
     return elementwise_dtypes(*operands, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
+
+
+def elementwise_order(operands: list[torch.Tensor]) -> list[int]:
+    """The dimensions of an elementwise op's result, from outermost in memory to innermost."""
+    return compute_elementwise_output_logical_to_physical_perm(*operands)[0]
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

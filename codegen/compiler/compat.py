@@ -108,7 +108,7 @@ def _parts(function: Any) -> list[Any]:
 
 def _on_the_host(name: str) -> Callable[..., Any]:
     """A libdevice function, which the interpreter lacks."""
-    name = {"div_rn": "divide", "sqrt_rn": "sqrt", "pow": "power"}.get(name, name)
+    name = {"div_rn": "divide", "sqrt_rn": "sqrt", "pow": "float_power"}.get(name, name)
     function = getattr(np, name, None) or (lambda *arrays: getattr(torch, name)(*map(torch.from_numpy, arrays)).numpy())
 
     def compute(*operands: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxpasses.codegen import compat
+from fxpasses.codegen.lower import strides
 from fxpasses.codegen.lower.graph import is_view
 from fxpasses.codegen.lower.rules import RULES, aten
 
@@ -60,6 +61,7 @@ def _built_in() -> dict[compat.OpOverload, Callable[..., Any]]:
         for op, rewrite in table.items()
         if op not in RULES and not is_view(op) and not any(word in str(op) for word in _KEPT_WHOLE)
     }
+    table |= strides.repairs(table)
     return table | {
         aten._softmax.default: _softmax,
         aten._log_softmax.default: _log_softmax,

@@ -14,6 +14,7 @@ from fxpasses.codegen.ir.program import Store, View
 from fxpasses.codegen.ir.sizes import Size, hint
 from fxpasses.codegen.ir.values import HALVES, Indirect, Position, Value, apply, cast, indirect, where, wide
 from fxpasses.codegen.lower.builder import Builder
+from fxpasses.codegen.lower.layout import element_of
 from fxpasses.codegen.lower.rules import along, aten, broadcast, number, rule
 
 Locate = Callable[[list[Index]], list[Index]]
@@ -149,6 +150,13 @@ def _index_put(
     return _scatter(
         builder, out, x, sizes, locate, lambda at: builder.read(values, broadcast(values, extra + at)), accumulate
     )
+
+
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(builder: Builder, out: View, x: View, dim: int, index: View, value: Any) -> Any:
+    out, x, index = map(_at_least_1d, (out, x, index))
+    sizes, locate = _advanced(builder, x, [None] * (dim % len(x.sizes)) + [index])  # type: ignore[misc]
+    return _scatter(builder, out, x, sizes, locate, lambda at: element_of(builder, value, at, out.dtype), False)
 
 
 def _scatter_rule(accumulate: bool, by_slice: bool) -> Callable[..., Any]:

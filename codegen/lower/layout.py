@@ -17,7 +17,7 @@ from fxpasses.codegen.lower.rules import along, aten, broadcast, number, prims, 
 _MAX_SYMBOLIC_PARTS = 64  # parts of known size get a kernel each, but these would all be arguments of one
 
 
-def _element(builder: Builder, source: Any, at: list[Index], dtype: torch.dtype) -> Value:
+def element_of(builder: Builder, source: Any, at: list[Index], dtype: torch.dtype) -> Value:
     if isinstance(source, View):
         return cast(builder.read(source, broadcast(source, at)), dtype)
     return number(source, dtype)
@@ -30,7 +30,7 @@ def _empty(builder: Builder, out: View, *args: Any, **kwargs: Any) -> None:
 
 @rule(aten.clone, aten._to_copy, aten.lift_fresh_copy, aten.scalar_tensor, prims.convert_element_type, prims.clone)
 def _first_argument(builder: Builder, out: View, source: Any, *args: Any, **kwargs: Any) -> None:
-    builder.define(out, lambda at: _element(builder, source, at, out.dtype))
+    builder.define(out, lambda at: element_of(builder, source, at, out.dtype))
 
 
 @rule(aten.copy.default, aten.fill, aten.full, aten.full_like)
@@ -43,7 +43,7 @@ def _new_full(builder: Builder, out: View, like: View, size: Any, fill_value: An
     _first_argument(builder, out, fill_value)
 
 
-@rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+@rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
 def _zeros(builder: Builder, out: View, *args: Any, **kwargs: Any) -> None:
     _first_argument(builder, out, 0)
 
@@ -58,7 +58,7 @@ def _overwrite(builder: Builder, out: View, _: View, source: Any = 0, non_blocki
     if source != out:
         source = builder.apart(source, out)
         builder.write(
-            out, out.sizes, lambda at: Store(out.buffer, out.address(at), _element(builder, source, at, out.dtype))
+            out, out.sizes, lambda at: Store(out.buffer, out.address(at), element_of(builder, source, at, out.dtype))
         )
 
 
@@ -169,7 +169,7 @@ def _select_scatter(builder: Builder, out: View, base: View, source: View, dim: 
     index = normal(index + base.sizes[dim]) if hint(index) < 0 else index
 
     def formula(at: list[Index]) -> Value:
-        new = _element(builder, source, at[:dim] + at[dim + 1 :], out.dtype)
+        new = element_of(builder, source, at[:dim] + at[dim + 1 :], out.dtype)
         return where(inside(at[dim] - index, 1), new, builder.read(base, at))
 
     builder.define(out, formula)

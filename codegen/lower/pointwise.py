@@ -39,6 +39,11 @@ def _rounding(op: str) -> Callable[[Value], Value]:
     return lambda x: apply(op, x) if _is_float(x) else x
 
 
+def _round_to(x: Value, decimals: Const) -> Value:
+    scale = 10.0 ** abs(decimals.value)
+    return apply("rint", x / scale) * scale if decimals.value < 0 else apply("rint", x * scale) / scale
+
+
 def _fmod(a: Value, b: Value) -> Value:
     return apply("fmod" if _is_float(a) else "rem", a, b)
 
@@ -139,6 +144,7 @@ ARITHMETIC: dict[Any, Callable[..., Value]] = {
     aten.ceil: _rounding("ceil"),
     aten.trunc: _rounding("trunc"),
     aten.round.default: _rounding("rint"),
+    aten.round.decimals: _round_to,
     aten.maximum: maximum,
     aten.minimum: minimum,
     aten.fmax: lambda a, b: where(ne(b, b) | (a > b), a, b),
@@ -195,6 +201,8 @@ def _operand(builder: Builder, value: Any, at: list[Index], dtype: torch.dtype, 
 def _arithmetic(function: Callable[..., Value], builder: Builder, out: View, *args: Any, **kwargs: Any) -> Any:
     if function is _power and not out.dtype.is_floating_point and not (type(args[1]) is int and args[1] >= 0):
         return NotImplemented
+    if function is _power and isinstance(args[1], View):
+        function = partial(apply, "pow")  # eager's shortcuts, which differ at -inf, are for a Python number alone
     if function is _divide and builder.target.scalar_reciprocal and not kwargs.get("rounding_mode"):
         if not isinstance(args[1], View):
             function = _times_reciprocal

@@ -90,7 +90,7 @@ def _logical(op: str, builder: Builder, out: View, x: View, dim: Any = None, kee
     rows = (
         _Rows(builder, x, ()) if dim is not None and not isinstance(dim, int) and not dim else _Rows.of(builder, x, dim)
     )
-    builder.define(out, lambda at: rows.fold(op, at, lambda value, _: cast(cast(value, torch.bool), torch.int32)))
+    builder.define(out, lambda at: rows.fold(op, at, lambda value, _: cast(cast(value, torch.bool), torch.int32)) > 0)
 
 
 rule(aten.any.default, aten.any.dim, aten.any.dims)(partial(_logical, "max"))

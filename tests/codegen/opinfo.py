@@ -182,6 +182,7 @@ def parse_arguments():
     parser.add_argument("--dtypes", type=names, default=DTYPES)
     parser.add_argument("--gradients", action="store_true", help="compare gradients as well as results")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--build", action="store_true", help="on the CPU, also compile each kernel for sm_90")
     parser.add_argument("--entries", type=int, help="run only this many entries, drawn by the seed")
     parser.add_argument("--samples", type=int, help="the most samples an entry and dtype")
     parser.add_argument("--batch", type=int, default=4, help="samples in one compiled graph")

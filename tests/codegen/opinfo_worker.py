@@ -6,16 +6,20 @@ import sys
 import types
 import unittest
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
 from itertools import chain, zip_longest
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
 import fxpasses
 from benchmarks.workers import Failure, gpu_is_usable
+from fxpasses.codegen.compiler import compile_binary
+from fxpasses.devices import InterpreterBackend
 from tests.codegen import contract
 
 # Their results hold whatever the memory held, so only the layout is compared.
@@ -199,6 +203,17 @@ def calls_of(op, dtype, args):
     ]
 
 
+def building_for_a_gpu():
+    """The interpreter accepts much that the compiler does not."""
+    original = InterpreterBackend.compile
+
+    def compile(self, source, variant, device):
+        compile_binary(source, variant, ("cuda", 90, 32))
+        return original(self, source, variant, device)
+
+    return mock.patch.object(InterpreterBackend, "compile", compile)
+
+
 def run_batch(batch, outcome):
     """Fills in `outcome`, and returns how many samples the entry has."""
     op, args = entries()[batch.entry], batch.args
@@ -212,5 +227,6 @@ def run_batch(batch, outcome):
         else:
             outcome.skipped += 1
     if samples:
-        check(op, samples, args, outcome)
+        with building_for_a_gpu() if args.build else nullcontext():
+            check(op, samples, args, outcome)
     return len(calls)

@@ -1,12 +1,21 @@
 """The lowering rules at their edges: special values, every dtype, bad indices, huge tensors and users' own ops."""
 
+import re
+import sys
+
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
 
-from fxpasses.codegen import compiler
+import fxpasses
+from fxpasses.codegen import compiler, generate
+from fxpasses.codegen.ir.sizes import TRACED
 from fxpasses.codegen.ir.values import DTYPES
-from fxpasses.codegen.lower import pointwise
+from fxpasses.codegen.lower import decompositions, pointwise
+from fxpasses.codegen.templates import Selector
 from fxpasses.devices import InterpreterBackend
+from fxpasses.runtime.work import SizedLaunch
 from tests.codegen import contract
 
 aten = torch.ops.aten
@@ -89,3 +98,196 @@ def test_every_operation_is_right_at_the_edges_and_builds(kernel_target, built, 
     check(kernel_target, every_operation(a, b), a, b, library_calls=["pow"] * integer)
     for source, variant in built:  # the interpreter accepts much that the compiler does not
         assert compiler.compile_binary(source, variant, SM_90).code
+
+
+def test_empty_operands(kernel_target):
+    def function(x, empty, nowhere):
+        return {
+            "sum": empty.sum(1),
+            "prod": empty.prod(),
+            "mean": empty.mean(1),
+            "var": empty.var(1),
+            "any": empty.any(1),
+            "all": empty.all(),
+            "pad": F.pad(empty, (1, 2), value=3.0),
+            "cat": torch.cat([empty, x, empty], 1),
+            "index_add": x.index_add(1, nowhere, empty),
+            "slice_scatter": x.slice_scatter(empty, 1, 2, 2),
+        }
+
+    with torch.device(kernel_target.device):
+        check(kernel_target, function, torch.randn(3, 4), torch.empty(3, 0), torch.empty(0, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_diagonals_and_take(kernel_target, dynamic):
+    def function(x, index):
+        return {
+            "above": x.diagonal_scatter(-x.diagonal(1, 2, 0), 1, 2, 0),
+            "below": x.diagonal_scatter(-x.diagonal(-2), -2),
+            "take": x.transpose(0, 2).take(index),
+        }
+
+    with torch.device(kernel_target.device):
+        check(kernel_target, function, torch.randn(5, 3, 4), torch.tensor(-7), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_strides_that_tracing_mispredicts(kernel_target, dynamic):
+    def function(a, b, mean, variance):
+        return {
+            "copysign": a.copysign(b[0, 0]),
+            "floor_divide": a // b,
+            "logical_or": a.logical_or(b),
+            "logaddexp": a.logaddexp(b),
+            "pow": 2**a,
+            "index_fill": b.index_fill(1, torch.arange(-1, 1, device=b.device), 2),
+            "zero": b.clone().zero_(),
+            "batch_norm": F.batch_norm(a + b, mean, variance),
+        }
+
+    with torch.device(kernel_target.device):
+        inputs = torch.randn(5, 1, 4).permute(2, 1, 0), torch.randn(5, 3).t(), torch.randn(3), torch.rand(3) + 1
+    check(kernel_target, function, *inputs, dynamic=dynamic)
+
+
+def test_a_gradient_of_zero_has_memory(kernel_target):
+    """Autograd's own is a tensor with a null pointer."""
+    x = torch.randn(4, device=kernel_target.device, requires_grad=True)
+    kernel_target.compile(lambda x: x.sgn() + x)(x).sum().backward()
+    assert x.grad.equal(torch.ones_like(x))
+
+
+def test_only_a_python_number_takes_the_square_root_shortcut(kernel_target):
+    x = torch.tensor([-INF, 4.0], device=kernel_target.device)
+    check(kernel_target, lambda x: {"number": x**0.5, "tensor": x ** torch.full_like(x, 0.5)}, x)
+
+
+def test_pooling_picks_eagers_element_among_ties_and_nans(kernel_target):
+    x = torch.randint(3, (2, 7, 9), device=kernel_target.device).float()
+    x[0, 2, 3:5], x[1, :3] = NAN, -INF
+
+    def function(x):
+        return {
+            "sliding": F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+            "adaptive": F.adaptive_max_pool2d(x, (3, 4), return_indices=True),
+        }
+
+    check(kernel_target, function, x)
+
+
+INDEXING = {
+    "gather": lambda x, i: x.gather(0, i[:, None]),
+    "gather from a broadcast": lambda x, i: x[:1].expand(5, 5).gather(0, i[:, None]),
+    "gather from a constant": lambda x, i: torch.ones_like(x).gather(0, i[:, None]),
+    "embedding": lambda x, i: F.embedding(i, x),
+    "index": lambda x, i: x[:, i],
+    "index_select": lambda x, i: x.index_select(1, i),
+    "index_put": lambda x, i: x.index_put((i,), x[0]),
+    "index_put in place": lambda x, i: x.index_put_((i,), x[0] * 2),
+    "index_add": lambda x, i: x.index_add(0, i, x[:3]),
+    "scatter": lambda x, i: x.scatter(1, i[None], 1.0),
+    "cross_entropy": lambda x, i: F.cross_entropy(x[:3], i),
+}
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_an_index_out_of_range_is_an_error(built, name):
+    function, x = INDEXING[name], torch.randn(5, 5)
+    compiled = torch.compile(function, backend="fxpasses", options={"interpret": True}, fullgraph=True)
+    for last in (4, 5, -1, -5, -6, 1 << 32, -(1 << 40)):
+        index = torch.tensor([1, 2, last])
+        try:
+            expected = function(x.clone(), index)
+        except (IndexError, RuntimeError):
+            with pytest.raises((IndexError, RuntimeError), match="out of range"):
+                compiled(x.clone(), index)
+        else:
+            torch.testing.assert_close(compiled(x.clone(), index), expected)
+    assert any("__assertfail" in compiler.compile_kernel(*kernel, SM_90).asm["ptx"] for kernel in built)
+
+
+def test_an_index_that_is_never_used_is_no_error(kernel_target):
+    def function(x, target, index):
+        return {"ignored": F.cross_entropy(x, target), "padded": F.pad(x[index], (0, 0, 2, 3))}
+
+    with torch.device(kernel_target.device):
+        check(kernel_target, function, torch.randn(3, 5), torch.tensor([1, -100, 4]), torch.tensor([2, -3]))
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_range_stops_the_gpu():
+    """In a process of its own, since a failed assertion spoils every later CUDA call."""
+    script = """
+import os, torch, fxpasses
+compiled = torch.compile(lambda x, i: x[i], backend="fxpasses")
+x = torch.ones(5, device="cuda")
+print(compiled(x, torch.tensor([4], device="cuda")).item())
+try:
+    compiled(x, torch.tensor([5], device="cuda")).item()
+except RuntimeError as error:
+    print(error, flush=True)
+os._exit(0)
+"""
+    printed = run_python("-c", script)
+    assert printed.startswith("1.0") and "assert" in printed
+
+
+HUGE = {
+    "pointwise": lambda x, i: x + 1,
+    "reduction": lambda x, i: x.amax(1),
+    "transpose": lambda x, i: x.t().contiguous(),
+    "gather": lambda x, i: x[i],
+    "strided": lambda x, i: x[:: 1 << 15, 0] + 1,
+    "scatter": lambda x, i: x.index_put_((i, i), x.new_ones(())),
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+@pytest.mark.parametrize("mode", ["fake", "symbolic"])
+def test_indices_have_64_bits_only_past_2_to_the_31_elements(name, mode):
+    for rows, wide in ((1 << 16, False), ((1 << 17) + 2, True)):
+        inputs = torch.empty(rows, 1 << 14, dtype=torch.int8, device="meta"), torch.empty(3, device="meta").long()
+        graph = make_fx(HUGE[name], decompositions(), tracing_mode=mode)(*inputs).graph
+        graph.output_node().args = (graph.output_node().all_input_nodes,)
+        target = fxpasses.Target("cuda", "H100")
+        launches = generate(graph, Selector(target, None, None, None)).program.steps
+        assert [SizedLaunch(launch, TRACED).wide for launch in launches] == [wide]
+    ir = compiler.compile_kernel(launches[0].source, compiler.Variant(wide=True), SM_90).asm["ttir"]
+    assert not re.search(r"(arith\.(muli|addi)|tt\.addptr) .*i32", ir)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", HUGE)
+def test_tensors_past_2_to_the_31_elements(cuda_target, name):
+    rows = (1 << 17) + 2
+    x = torch.randint(-100, 100, (rows, 1 << 14), dtype=torch.int8, device="cuda")
+    index = torch.tensor([3, -1, -2], device="cuda")
+    assert cuda_target.compile(HUGE[name])(x.clone(), index).equal(HUGE[name](x, index))
+
+
+@torch.library.custom_op("lowering_test::softcap", mutates_args=())
+def softcap(x: torch.Tensor, cap: float) -> torch.Tensor:
+    return cap * torch.tanh(x / cap)
+
+
+softcap.register_fake(lambda x, cap: torch.empty_like(x))
+
+
+def test_a_registered_decomposition_is_fused_unless_its_op_is_a_cut(kernel_target, monkeypatch):
+    monkeypatch.setattr(sys.modules[decompositions.__module__], "_USERS", {})
+    x = torch.randn(4, 8, device=kernel_target.device)
+
+    def function(x):
+        return {"capped": softcap(x + 1, 3.0) * 2}
+
+    check(kernel_target, function, x, library_calls=["lowering_test::softcap"])
+    fxpasses.register_decomposition(softcap)(lambda x, cap: cap * torch.tanh(x / cap))
+    assert len(check(kernel_target, function, x).kernels) == 1
+    (plan,) = kernel_target.explain(function, split_ops=["lowering_test::softcap"])(x).plans
+    assert [partition.is_cut for partition in plan.partitions] == [False, True, False]
+
+
+def test_only_an_op_takes_a_decomposition():
+    with pytest.raises(TypeError, match="needs an op"):
+        fxpasses.register_decomposition(torch.tanh)

@@ -1,0 +1,79 @@
+"""Gives eager's strides to the ops for which tracing predicts others.
+
+Kernels write each result as the trace lays it out, so the repair is a copy in the trace, which then fuses away.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpasses.codegen import compat
+from fxpasses.codegen.lower.rules import aten
+
+# From an op's tensor arguments and its result, the result's dimensions from outermost in memory to innermost.
+Order = Callable[[list[Tensor], Tensor], Sequence[int] | None]
+
+_REPAIRING: ContextVar[Any] = ContextVar("repairing", default=None)
+
+
+def _as_the_operands(tensors: list[Tensor], result: Tensor) -> Sequence[int] | None:
+    operands = [tensor.expand(result.shape) for tensor in tensors if tensor.dim()]
+    return compat.elementwise_order(operands) if operands else None
+
+
+def _row_major(tensors: list[Tensor], result: Tensor) -> Sequence[int]:
+    return range(result.dim())
+
+
+def _as_an_image(tensors: list[Tensor], result: Tensor) -> Sequence[int]:
+    channels_last = compat.suggest_memory_format(tensors[0]) != torch.contiguous_format
+    return [0, *range(2, result.dim()), 1] if channels_last else range(result.dim())
+
+
+def _as_batch_norm(tensors: list[Tensor], result: Tensor) -> Sequence[int] | None:
+    if not result.is_cpu:
+        return None
+    return (_row_major if tensors[0].is_contiguous() else _as_an_image)(tensors, result)
+
+
+_ORDERS: dict[Order, str] = {
+    _as_the_operands: """copysign.Tensor floor_divide heaviside logaddexp logaddexp2 logical_and logical_or logical_xor
+        div.Tensor_mode special_xlog1py xlogy.Tensor zero""",
+    _row_major: "pow.Scalar",
+    _as_an_image: "max_unpool2d",
+    _as_batch_norm: """native_batch_norm _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
+        _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional""",
+}
+
+
+def repairs(rewrites: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+    """Decompositions that lay out the result of the op's own rewrite, or of the op itself if it has none."""
+    table: dict[Any, Callable[..., Any]] = {}
+    for order, names in _ORDERS.items():
+        for name in names.split():
+            packet, _, overload = name.partition(".")
+            op = getattr(getattr(aten, packet), overload or "default")
+            table[op] = partial(_laid_out, order, rewrites.get(op, op))
+    return table
+
+
+def _laid_out(order: Order, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if _REPAIRING.get() is compute:
+        return NotImplemented  # this is our own call of the op, which goes into the graph as it is
+    token = _REPAIRING.set(compute)
+    try:
+        results = compute(*args, **kwargs)
+    finally:
+        _REPAIRING.reset(token)
+    first = results if isinstance(results, Tensor) else results[0]
+    dims = order([arg for arg in args if isinstance(arg, Tensor)], first)
+    if dims is None or compat.is_contiguous_or_false(in_order := first.permute(list(dims))):
+        return results
+    first = in_order.contiguous().permute([dims.index(dim) for dim in range(first.dim())])
+    return first if isinstance(results, Tensor) else (first, *results[1:])
