@@ -29,7 +29,10 @@ def emit(program: Program, target: Target) -> Program:
     members = [member for step in program.steps for member in (step if isinstance(step, tuple) else [step])]
     written = frozenset().union(*(member.writes for member in members))
     unchanging = {view.buffer.storage for view in program.inputs if view is not None} - written
-    steps = (_launch(step, unchanging, target) if isinstance(step, tuple) else step for step in program.steps)
+    steps = [
+        _launch(step, unchanging if i else frozenset(), target) if isinstance(step, tuple) else step
+        for i, step in enumerate(program.steps)
+    ]
     return replace(program, steps=tuple(steps))
 
 
@@ -56,7 +59,8 @@ def _launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target) -> 
         ops,
     )
     reads, writes = (frozenset().union(*sets) for sets in zip(*((t.reads, t.writes) for t in group), strict=True))
-    return Launch(source, normal(sum(tiled.programs for tiled in group)), entry.arguments, _reach(group), reads, writes)
+    programs = normal(sum(tiled.programs for tiled in group))
+    return Launch(source, programs, entry.arguments, _reach(group), target.dependent_launch, reads, writes)
 
 
 def _function(name: str, body: Body, first_lines: Sequence[str] = (), first_parameters: Sequence[str] = ()) -> str:

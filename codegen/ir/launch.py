@@ -37,6 +37,7 @@ class Launch:
     programs: Size
     args: tuple[Any, ...]  # Pointers and symbolic numbers
     reach: tuple[Size, ...]  # bounds on its indices, which say whether 32 bits are enough
+    waits: bool  # it waits by itself for the kernel before it, and so may be started early
     reads: frozenset[Buffer]
     writes: frozenset[Buffer]
 

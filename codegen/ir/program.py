@@ -259,6 +259,14 @@ def predecessors(steps: Sequence[Any]) -> list[set[int]]:
     return result
 
 
+def depths(before: Sequence[set[int]]) -> list[int]:
+    """The longest chain of predecessors behind each step. Steps at one depth cannot depend on each other."""
+    result: list[int] = []
+    for earlier in before:
+        result.append(1 + max((result[j] for j in earlier), default=0))
+    return result
+
+
 @dataclass(frozen=True)
 class Dim:
     """An axis as programs share it out: `block` values each, along dimension `place` of the tile (None: a scalar)."""

@@ -136,5 +136,7 @@ def factor(size: sympy.Expr) -> tuple[int, sympy.Expr]:
     return (int(content), rest) if content.is_Integer else (1, size)
 
 
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
+def power_of_two(at_least: int, low: int = 1, high: int | None = None) -> int:
+    """The power of two at or above a number, kept between `low` and `high`."""
+    power = 1 << max(at_least - 1, 0).bit_length()
+    return max(low, power if high is None else min(power, high))

@@ -19,8 +19,8 @@ from fxpasses.codegen.schedule.splitting import split_parts
 log = logging.getLogger("fxpasses.fusion")
 
 _PAIR_DISTANCE = 24  # pairing kernels that are further apart would keep too much alive
-_PROLOGUE_LOADS, _PROLOGUE_NODES, _PROLOGUE_LENGTH = 8, 128, 1 << 13
-_PROLOGUE_WEIGHTS = 1 << 26  # past this many, the launch that a prologue saves no longer counts
+_PROLOGUE_LOADS, _PROLOGUE_NODES = 8, 128
+_PROLOGUE_WEIGHTS = 1 << 22  # with one row a program; past this many, a prologue costs more than the launch it saves
 
 
 def fuse(steps: Iterable[Any]) -> list[Any]:
@@ -50,7 +50,9 @@ def _recomputing_pays(producer: Kernel, store: Store, consumers: list[Kernel]) -
         if not consumer.dots or consumer.dots[0].tiling.template != "matvec":
             return False
         length, columns = hint(consumer.dots[0].axis.extent), set(product_axes(consumer)[2])
-        if length > _PROLOGUE_LENGTH or length * hint(consumer.numel) > _PROLOGUE_WEIGHTS:
+        # The fewer rows of weights a program has, the less there is to hide the prologue behind.
+        rows = consumer.dots[0].tiling.block_n
+        if length * hint(consumer.numel) > _PROLOGUE_WEIGHTS * rows * rows:
             return False
         if any(load.buffer is store.buffer and load.axes & columns for load in consumer.loads):
             return False

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fxpasses.codegen.ir.program import Tiled, predecessors
+from fxpasses.codegen.ir.program import Tiled, depths, predecessors
 from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.target import Target
 
@@ -17,16 +17,13 @@ _MAX_MEMBERS, _MAX_SHAPES, _MAX_BUFFERS = 16, 4, 160
 def share_launches(steps: Sequence[Any], target: Target) -> Iterator[Any]:
     """The steps in an order in which they can run, with the Tiled kernels gathered into tuples."""
     before = predecessors(steps)
-    depths: list[int] = []
     open_groups: dict[Any, list[list[int]]] = defaultdict(list)
     group_of: list[list[int]] = []
-    for i, step in enumerate(steps):
-        # Steps at one depth cannot depend on each other, so joining them makes no cycle.
-        depths.append(1 + max((depths[j] for j in before[i]), default=0))
+    for i, (step, depth) in enumerate(zip(steps, depths(before), strict=True)):
         group: list[int] = []
         if isinstance(step, Tiled):
             tiling = step.tiling and (step.tiling.template, step.tiling.stages)
-            groups = open_groups[depths[i], step.warps, tiling]
+            groups = open_groups[depth, step.warps, tiling]
             group = next((g for g in groups[-8:] if _fits([steps[j] for j in g], step, target)), group)
             if not group:
                 groups.append(group)

@@ -41,15 +41,10 @@ def _expected(size: Size) -> int:
     return size if type(size) is int else max(hint(size), _SYMBOLIC_AT_LEAST)
 
 
-def _clamp(value: int, low: int, high: int) -> int:
-    """The power of two at or above the value, within bounds."""
-    return max(low, min(power_of_two(value), high))
-
-
 def _pointwise(kernel: Kernel, target: Target) -> Tiled:
     most = target.elements_per_program
     count = hint(kernel.numel)
-    block = _clamp(count // target.processors, most // 4, most) if type(kernel.numel) is int else most
+    block = power_of_two(count // target.processors, most // 4, most) if type(kernel.numel) is int else most
     return Tiled(*_flattened(kernel, ("x", kernel.axes, min(block, power_of_two(_expected(kernel.numel))), 0)), warps=4)
 
 
@@ -63,7 +58,7 @@ def _transposing(kernel: Kernel) -> Tiled | None:
     x, y = unit[:2]
     side = 64 if hint(kernel.numel) >= 1 << 20 else 32
     others = [axis for axis in kernel.axes if axis not in (x, y)]
-    blocks = [_clamp(_expected(axis.extent), 8, side) for axis in (y, x)]
+    blocks = [power_of_two(_expected(axis.extent), 8, side) for axis in (y, x)]
     return Tiled(
         *_flattened(kernel, ("b", others, 1, None), ("y", [y], blocks[0], 0), ("x", [x], blocks[1], 1)), warps=4
     )
@@ -74,38 +69,39 @@ def _rows(kernel: Kernel, target: Target) -> Tiled:
     rows, length = _expected(kernel.numel), _expected(kernel.row.extent)
     live = max(1, sum(kernel.row in load.axes and len(load.axes) > 1 for load in kernel.loads))
     whole = type(kernel.row.extent) is int and length <= _IN_REGISTERS // (1 if live <= 2 else 2)
-    row_block = power_of_two(length) if whole else _clamp(length, 16, 4096)
+    row_block = power_of_two(length) if whole else power_of_two(length, 16, 4096)
     # Short rows share a program, as long as that leaves every processor some.
-    block = _clamp(min(2 * target.elements_per_program // row_block, rows // (2 * target.processors)), 1, 256)
+    block = power_of_two(min(2 * target.elements_per_program // row_block, rows // (2 * target.processors)), 1, 256)
     block = max(block, min(target.elements_per_program // 8 // row_block, power_of_two(rows)))
     per_thread = 16 if rows // block >= 2 * target.processors else 8
-    warps = _clamp(block * row_block // (32 * per_thread), 1 if rows > 4096 else 4, 16)
+    warps = power_of_two(block * row_block // (32 * per_thread), 1 if rows > 4096 else 4, 16)
     return Tiled(*_flattened(kernel, ("x", kernel.axes, block, 0)), warps=warps, row_block=row_block)
 
 
 def _columns(kernel: Kernel, target: Target) -> Tiled:
     assert kernel.row is not None
     columns, length = _expected(kernel.numel), _expected(kernel.row.extent)
-    block = min(_clamp(columns // target.processors, 8, 64), power_of_two(columns))
-    row_block = _clamp(length, 2, 4 * target.elements_per_program // block)
-    warps = _clamp(block * row_block // (32 * 16), 4, 8)
+    block = min(power_of_two(columns // target.processors, 8, 64), power_of_two(columns))
+    row_block = power_of_two(length, 2, 4 * target.elements_per_program // block)
+    warps = power_of_two(block * row_block // (32 * 16), 4, 8)
     return Tiled(*_flattened(kernel, ("x", kernel.axes, block, 0)), warps=warps, row_block=row_block)
 
 
 def _product(kernel: Kernel, target: Target) -> Tiled:
     tiling, count = kernel.dots[0].tiling, len(kernel.dots)
     batch, rows, columns = product_axes(kernel)
-    # The choice was made for one product. Two of them share its block of columns.
     if tiling.block_m == 1:
         groups: list[Group] = [("b", batch + rows, 1, None), ("n", columns, max(tiling.block_n // count, 1), 0)]
         return Tiled(*_flattened(kernel, *groups), warps=tiling.warps, row_block=tiling.block_k, tiling=tiling)
     lefts, rights = len({dot.left for dot in kernel.dots}), len({dot.right for dot in kernel.dots})
     block_m, block_n = tiling.block_m, tiling.block_n
+    # The choice was made for one product. Two share its block, unless that would slow a kernel that fills the device.
+    crowded = hint(kernel.numel) >= block_m * block_n * target.processors * 2 // 3
     if rights > 1:
         block_n = max(block_n // rights, 16)
-    elif lefts > 1:
+    elif lefts > 1 and not (crowded and block_m == 64):
         block_m = max(block_m // lefts, 16)
     stage = (lefts * block_m + rights * block_n) * tiling.block_k * kernel.dots[0].left.dtype.itemsize
-    tiling = replace(tiling, stages=max(1, min(tiling.stages, target.shared_memory // stage)))
+    tiling = replace(tiling, stages=max(1, min(tiling.stages, target.shared_memory * 7 // 8 // stage)))
     groups = [("b", batch, 1, None), ("n", columns, block_n, 1), ("m", rows, block_m, 0)]
     return Tiled(*_flattened(kernel, *groups), warps=tiling.warps, tiling=tiling)

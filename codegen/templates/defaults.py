@@ -1,4 +1,8 @@
-"""The built-in heuristics. They time nothing: they read the shape and the card's properties."""
+"""The built-in heuristics. They time nothing: they read the shape and the card's properties.
+
+Small products are bound by latency, so the aim is one wave: the smallest tile that gives each processor at most one
+program, and a split of K where even that leaves most of them idle. The limits were fitted on an H200.
+"""
 
 from __future__ import annotations
 
@@ -11,77 +15,142 @@ from fxpasses.codegen.target import Target
 from fxpasses.codegen.templates.problem import Problem
 
 Candidates = Iterator[dict[str, int]]
+Tile = tuple[int, int]  # rows and columns of the result
 
-
-def _clamp(value: int, low: int, high: int) -> int:
-    return max(low, min(power_of_two(value), high))
-
-
-def _tiles(p: Problem, block_m: int, block_n: int) -> int:
-    return p.batch * -(-p.m // block_m) * -(-p.n // block_n)
+_FEW_ROWS = 32  # up to here the operands swap, so that the weights fill the matrix unit's 64 rows
+_LONG_LOAD = 350_000  # bytes that one program may load before a second kernel is the lesser cost
+_SMALL_OPERANDS = 1 << 23  # bytes
 
 
 def ranking(p: Problem, target: Target) -> list[str]:
     """The templates, the most promising first."""
-    rest = ["aten", "tiled", "decompose_k", "matvec"]
-    return list(dict.fromkeys([_favourite(p, target), *rest]))
+    return list(dict.fromkeys([_favourite(p, target), "aten", "tiled", "decompose_k", "matvec"]))
 
 
 def _favourite(p: Problem, target: Target) -> str:
     if p.symbolic - {"k"}:
         return "aten"  # one tile cannot suit every size, and the library picks again for each
-    if _vector(p) is not None and max(p.m, p.n) * p.batch >= target.processors:
+    if min(p.m, p.n) == 1 and _rows_are_contiguous(p) and p.batch * max(p.m, p.n) * 2048 >= min(p.k, 1 << 17):
         return "matvec"
-    if p.k >= 1024 and _tiles(p, 64, 64) <= 8:
-        return "decompose_k"
-    if p.dtype == torch.float32 and not p.tf32:
-        return "tiled" if p.batch * p.m * p.n * p.k <= 1 << 22 else "aten"
-    if p.m > 4096 or p.batch * p.m * p.n * p.k > 1 << 30:
-        return "aten"
-    return "decompose_k" if p.k >= 2048 and _tiles(p, 64, 64) <= target.processors // 4 else "tiled"
+    if _is_deep(p):
+        return "decompose_k" if p.m * p.n <= (256 * 256 if _uses_matrix_unit(p) else 64 * 64) else "aten"
+    work = p.batch * p.m * p.n * p.k
+    if not _uses_matrix_unit(p) or not _is_aligned(p):
+        return "tiled" if work <= 1 << 22 and p.k <= 512 else "aten"
+    tile = _one_wave(p, target)
+    if p.m > 64:
+        # Here the library's larger tiles win, unless the product is short or there is a kernel to be saved.
+        alone = _count(p, tile, p.n)
+        if alone > target.processors or (tile == (64, 128) and (p.k > 1024 or work > 1 << 29)):
+            return "aten"
+        if not p.fused and min(p.m, p.n) > 128 and work > 1 << 27:
+            return "aten"
+    return "decompose_k" if _split(p, target, tile) > 1 else "tiled"
 
 
-def _vector(p: Problem) -> int | None:
-    """The `swap` that makes this a vector times a matrix whose rows are contiguous, if there is one."""
-    if p.m == 1 and "m" not in p.symbolic and p.b_strides[0] == 1:
-        return 0
-    return 1 if p.n == 1 and "n" not in p.symbolic and p.a_strides[1] == 1 else None
+def _uses_matrix_unit(p: Problem) -> bool:
+    return p.dtype != torch.float32 or p.tf32
+
+
+def _rows_are_contiguous(p: Problem) -> bool:
+    return (p.a_strides[1] if p.n < p.m else p.b_strides[0]) == 1
+
+
+def _is_aligned(p: Problem) -> bool:
+    """Whether both operands can be loaded 16 bytes at a time."""
+    strides = p.a_strides, p.b_strides
+    return all(min(pair) <= 1 and max(pair) * p.dtype.itemsize % 16 == 0 for pair in strides)
+
+
+def _is_deep(p: Problem) -> bool:
+    return p.k >= max(1024, 16 * p.batch * max(p.m, p.n))
+
+
+def _count(p: Problem, tile: Tile, columns: int) -> int:
+    return p.batch * -(-p.m // tile[0]) * -(-columns // tile[1])
+
+
+def _tiles(p: Problem) -> list[Tile]:
+    """From the smallest to the largest."""
+    if p.m <= _FEW_ROWS:
+        rows = power_of_two(p.m, 16)
+        return [(rows, 16)] * (p.columns <= 1024) + [(rows, 64)]
+    return [(64, columns) for columns in (16, 32, 64, 128) if columns <= power_of_two(p.n, 16)][
+        p.k >= 3072 and p.n > 16 :
+    ]
+
+
+def _one_wave(p: Problem, target: Target) -> Tile:
+    tiles = _tiles(p)
+    return next((tile for tile in tiles if _count(p, tile, p.columns) <= target.processors), tiles[-1])
+
+
+def _split(p: Problem, target: Target, tile: Tile) -> int:
+    room = target.processors // _count(p, tile, p.columns)
+    long = sum(tile) * p.k * p.dtype.itemsize > _LONG_LOAD
+    most = max(min(room, p.k // 256), 1) if long or (room >= 3 and p.k >= 1024) else 1
+    return next((split for split in range(most, most // 2, -1) if p.k % (split * 128) == 0), most)
+
+
+def _parameters(p: Problem, target: Target, tile: Tile, split: int) -> dict[str, int]:
+    swap = p.m <= _FEW_ROWS and tile[1] >= 64
+    length, programs = -(-p.k // split), _count(p, tile, p.columns) * split
+    # Shorter blocks give a short product a pipeline at all, and suit one that does nothing but stream its operands.
+    short = 128 < length <= 256 or (_is_deep(p) and length >= 1024 and programs <= 4 * split)
+    block_k = power_of_two(length, 16, (128 if short else 256) // p.dtype.itemsize)
+    # A lone program may take most of its processor's shared memory; otherwise two should fit.
+    room = (
+        target.shared_memory * 7 // 8
+        if programs <= target.processors and p.m > _FEW_ROWS
+        else target.shared_memory // 2
+    )
+    if room < 4 * sum(tile) * block_k * p.dtype.itemsize:
+        block_k = max(block_k // 2, 16)
+    stages = max(2, min(6, -(-length // block_k), room // (sum(tile) * block_k * p.dtype.itemsize)))
+    block_m, block_n = tile[::-1] if swap else tile
+    return {
+        "block_m": block_m,
+        "block_n": block_n,
+        "block_k": block_k,
+        "stages": stages,
+        "swap": int(swap),
+        "prefetch": 512,
+    }
 
 
 def matvec(p: Problem, target: Target) -> Candidates:
     if min(p.m, p.n) > 8:
         return
-    swap = int(p.n < p.m)
-    outputs = max(p.m, p.n)
-    if (p.a_strides[1] if swap else p.b_strides[0]) != 1:
-        yield {"block_n": _clamp(outputs, 1, 64), "block_k": _clamp(p.k, 1, 64), "swap": swap}
-        return
-    block_k = _clamp(p.k, 16, 8192)
-    block_n = _clamp(min(16384 // block_k, outputs // (2 * target.processors)), 2, 16)
-    for rows in dict.fromkeys([block_n, 2, 4, 8]):
-        yield {"block_n": rows, "block_k": block_k, "warps": 8 if rows * block_k > 16384 else 4, "swap": swap}
-
-
-def _tile(p: Problem, target: Target, block_m: int, block_n: int, length: int) -> dict[str, int]:
-    block_k = _clamp(length, 16, 256 // p.dtype.itemsize)
-    stage = (block_m + block_n) * block_k * p.dtype.itemsize
-    stages = max(2, min(5, -(-length // block_k), target.shared_memory // 2 // stage))
-    return {"block_m": block_m, "block_n": block_n, "block_k": block_k, "stages": stages}
+    swap, outputs = int(p.n < p.m), max(p.m, p.n)
+    if not _rows_are_contiguous(p):
+        yield {"block_n": power_of_two(outputs, 1, 64), "block_k": power_of_two(p.k, 1, 64), "swap": swap}
+    elif p.k > 8192 or "k" in p.symbolic:
+        yield from ({"block_n": rows, "block_k": 512, "swap": swap, "prefetch": 512} for rows in (4, 8))
+    else:
+        # A program holds its rows whole, and so can load them before the kernel ahead of it has finished.
+        block_k = power_of_two(p.k, 16)
+        best = 1 if block_k > 4096 else 2 if outputs <= 16 * target.processors else max(4, 1024 // block_k)
+        for rows in dict.fromkeys([best, 1, 2, 4, 8]):
+            yield {"block_n": rows, "block_k": block_k, "warps": 8 if block_k >= 4096 else 4, "swap": swap}
 
 
 def tiled(p: Problem, target: Target) -> Candidates:
-    shapes = [(128, 128), (64, 128), (64, 64), (64, 32), (32, 32), (16, 32)]
-    shapes = list(dict.fromkeys((_clamp(p.m, 16, m), _clamp(p.n, 16, n)) for m, n in shapes))
-    filling = [shape for shape in shapes if _tiles(p, *shape) >= target.processors * 2 // 3]
-    for shape in dict.fromkeys([*filling[:1], *shapes[::-1]]):
-        yield _tile(p, target, *shape, p.k)
+    larger = [(128, 128)] * (min(p.m, p.n) >= 128)
+    for tile in dict.fromkeys([_one_wave(p, target), *_tiles(p), *larger]):
+        yield _parameters(p, target, tile, 1) | {"warps": 8 if tile in larger else 4}
 
 
 def decompose_k(p: Problem, target: Target) -> Candidates:
-    block_m, block_n = _clamp(p.m, 16, 64), _clamp(p.n, 16, 64)
-    best = _clamp(min(target.processors // _tiles(p, block_m, block_n), p.k // 128), 2, 256)
-    for k_split in dict.fromkeys([best, max(best // 2, 2), 2 * best]):
-        yield {"k_split": k_split, **_tile(p, target, block_m, block_n, -(-p.k // k_split))}
+    if _is_deep(p):
+        small = (p.m + p.n) * p.k * p.batch * p.dtype.itemsize <= _SMALL_OPERANDS
+        tile = power_of_two(p.m, 16, 32 if small else 64), power_of_two(p.n, 16, 32 if small else 64)
+        room = target.processors * (2 if small else 1) // _count(p, tile, p.n)
+        best = power_of_two(min(room, p.k // 128) + 1) // 2
+    else:
+        tile = _one_wave(p, target)
+        best = _split(p, target, tile)
+    for k_split in dict.fromkeys(max(split, 2) for split in (best, best // 2, 2 * best)):
+        yield {"k_split": k_split, **_parameters(p, target, tile, k_split)}
 
 
 def aten(p: Problem, target: Target) -> Candidates:

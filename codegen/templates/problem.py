@@ -26,9 +26,10 @@ class Problem:
     fused: tuple[str, ...]  # the pointwise ops that read the result
     tf32: bool
     layout: str  # every operand's sizes and strides
+    columns: int  # n, plus that of the like products that can share its launch
 
     @classmethod
-    def of(cls, product: Product, fused: tuple[str, ...], tf32: bool) -> Problem:
+    def of(cls, product: Product, fused: tuple[str, ...], tf32: bool, columns: int | None = None) -> Problem:
         a, b = product.a, product.b
         sizes = dict(zip(("batch", "m", "n", "k"), (*product.out.sizes, a.sizes[2]), strict=True))
         batch, m, n, k = map(hint, sizes.values())
@@ -37,7 +38,7 @@ class Problem:
         layout = " ".join(f"{name}={_describe(view)}" for name, view in operands.items() if view is not None)
         strides = [(hint(view.strides[1]), hint(view.strides[2])) for view in (a, b)]
         tf32 = tf32 and a.dtype == torch.float32
-        return cls(product.op, a.dtype, batch, m, n, k, symbolic, strides[0], strides[1], fused, tf32, layout)
+        return cls(product.op, a.dtype, batch, m, n, k, symbolic, strides[0], strides[1], fused, tf32, layout, columns or n)
 
     @property
     def type_name(self) -> str:

@@ -11,7 +11,8 @@ from typing import Any
 
 from fxpasses.codegen.errors import LookupTableError
 from fxpasses.codegen.ir.node import Rewriter
-from fxpasses.codegen.ir.program import Buffer, Kernel, Product, Program, View
+from fxpasses.codegen.ir.program import Buffer, Kernel, Product, Program, View, depths, predecessors
+from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.values import Indirect, Load
 from fxpasses.codegen.target import Target
 from fxpasses.codegen.templates.choices import Built, Choice, generate_choices
@@ -47,16 +48,15 @@ class Selector:
             for buffer in step.reads if isinstance(step, Kernel) else ():
                 readers[buffer].append(step)
         steps: list[Any] = []
-        decisions = []
+        decisions, columns = [], _sibling_columns(program.steps)
         for step in program.steps:
             if not isinstance(step, Product):
                 steps.append(step)
                 continue
             neighbours = readers[step.out.buffer]
             ops = [op for kernel in neighbours if kernel.row is None for op in kernel.ops]
-            problem = Problem.of(
-                step, tuple(dict.fromkeys(op.split("::")[1].split(".")[0] for op in ops)), self.target.tf32
-            )
+            fused = tuple(dict.fromkeys(op.split("::")[1].split(".")[0] for op in ops))
+            problem = Problem.of(step, fused, self.target.tf32, columns[step])
             built, origin = self._select(step, problem, neighbours)
             choice = built.annotations["choice"]
             decisions.append(Decision(str(problem), problem.key, choice.template, dict(choice.parameters), origin))
@@ -103,6 +103,15 @@ class Selector:
         if self.table is not None:
             self.table.record(self.target.name, problem.key, winner)
         return winner
+
+
+def _sibling_columns(steps: Sequence[Any]) -> dict[Product, int]:
+    """For each product, the columns of all those at its depth that have its rows and its length."""
+    families: dict[Any, list[Product]] = defaultdict(list)
+    for step, depth in zip(steps, depths(predecessors(steps)), strict=True):
+        if isinstance(step, Product):
+            families[depth, step.a.sizes, step.a.dtype].append(step)
+    return {product: sum(hint(p.out.sizes[2]) for p in family) for family in families.values() for product in family}
 
 
 def _trial(product: Product, problem: Problem, neighbours: Sequence[Kernel], entry: Entry, target: Target) -> Program:

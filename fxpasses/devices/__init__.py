@@ -6,6 +6,8 @@ import importlib.metadata
 
 import torch
 
+from fxpasses.codegen.compiler import Binary, Variant, compile_binary, interpreted
+from fxpasses.codegen.ir.launch import Source
 from fxpasses.devices import compat
 from fxpasses.devices.base import BrokenCapture, DeviceBackend, Graph, KernelTask, Recorder
 from fxpasses.devices.cpu import CpuBackend, InterpreterBackend
@@ -13,13 +15,19 @@ from fxpasses.devices.cuda import CudaBackend
 from fxpasses.errors import DeviceError
 
 __all__ = [
+    "Binary",
     "BrokenCapture",
     "DeviceBackend",
+    "DeviceError",
     "Graph",
     "InterpreterBackend",
     "KernelTask",
     "Recorder",
+    "Source",
+    "Variant",
     "backend_for",
+    "compile_binary",
+    "interpreted",
     "register_device",
 ]
 
@@ -30,6 +38,8 @@ _BACKENDS: dict[str, DeviceBackend] = {"cpu": CpuBackend(), "cuda": CudaBackend(
 
 def register_device(device_type: str, backend: DeviceBackend) -> None:
     """Makes `backend` serve a device type. "privateuse1" stands for that device under whatever name it is given."""
+    if not isinstance(device_type, str) or not device_type or ":" in device_type:
+        raise TypeError(f'register_device needs the name of a device type, such as "xpu", and got {device_type!r}')
     if not isinstance(backend, DeviceBackend):
         raise TypeError(f"register_device needs an instance of a DeviceBackend subclass, and got {backend!r}")
     _BACKENDS[device_type] = backend
@@ -42,11 +52,22 @@ def backend_for(device: torch.device) -> DeviceBackend:
     for name in names:
         if name in _BACKENDS:
             return _BACKENDS[name]
-    for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
-        if entry.name in names:
-            register_device(entry.name, entry.load()())
-            return _BACKENDS[entry.name]
+    for name in names:
+        for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP, name=name):
+            return _BACKENDS.setdefault(name, _from_entry_point(entry))
     raise DeviceError(
         f"fxpasses has no backend for the device type {device.type!r}. Register one with "
         f"fxpasses.register_device({device.type!r}, backend), or an entry point in the group {ENTRY_POINT_GROUP!r}."
     )
+
+
+def _from_entry_point(entry: importlib.metadata.EntryPoint) -> DeviceBackend:
+    where = f"The entry point `{entry.name} = {entry.value}` in the group {ENTRY_POINT_GROUP!r}"
+    try:
+        found = entry.load()
+        backend = found() if callable(found) else found
+    except Exception as error:
+        raise DeviceError(f"{where} failed with {error!r}. Repair or uninstall its package.") from error
+    if not isinstance(backend, DeviceBackend):
+        raise DeviceError(f"{where} gave {backend!r}. It must name a DeviceBackend subclass, or an instance of one.")
+    return backend

@@ -77,6 +77,10 @@ class DeviceBackend:
     def launch(self, task: KernelTask, stream: Any) -> None:
         raise NotImplementedError
 
+    def adapt(self, op: Any) -> Callable[..., Any] | None:
+        """A function to call in place of a library op, if this device needs one."""
+        return None
+
     # Streams
 
     def switch_to(self, device: torch.device) -> AbstractContextManager[Any] | None:

@@ -23,6 +23,10 @@ def borrow(tensor: torch.Tensor) -> torch.Tensor:
     return borrowed
 
 
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def current_cuda_device() -> int:
     return torch._C._cuda_getDevice()
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import statistics
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,6 +53,11 @@ class CudaBackend(DeviceBackend):
 
     def launch(self, task: KernelTask, stream: Any) -> None:
         cuda_driver.launch(task, stream)
+
+    def adapt(self, op: Any) -> Callable[..., Any] | None:
+        aten = torch.ops.aten
+        backwards = aten._scaled_dot_product_efficient_attention_backward, aten._efficient_attention_backward
+        return partial(_with_seed_where_it_is_read, op) if any(op is each.default for each in backwards) else None
 
     def switch_to(self, device: torch.device) -> AbstractContextManager[Any] | None:
         return None if compat.current_cuda_device() == device.index else torch.cuda.device(device)
@@ -99,3 +105,11 @@ class CudaBackend(DeviceBackend):
             event.record()
         events[-1].synchronize()
         return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False)) / 1e3
+
+
+def _with_seed_where_it_is_read(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """These ops read dropout's seed on the device during a capture, and on the host otherwise."""
+    named = dict(zip(compat.argument_names(op), args, strict=False)) | kwargs
+    if named["dropout_p"] and not torch.cuda.is_current_stream_capturing():
+        named |= {name: named[name].cpu() for name in ("philox_seed", "philox_offset")}
+    return op(**named)

@@ -56,6 +56,11 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+@cache
+def _runtime(version: str) -> ctypes.CDLL:
+    return ctypes.CDLL(f"libcudart.so.{version.partition('.')[0]}")
+
+
 def _check(status: int, name: str) -> None:
     if status:
         text = c_char_p()
@@ -170,12 +175,13 @@ def destroy(graph: c_void_p, executable: c_void_p) -> None:
     _library().cuGraphDestroy(graph)
 
 
-def launcher(executable: c_void_p, stream: int) -> Callable[[], None]:
-    call, raw = _library().cuGraphLaunch, c_void_p(stream)
+def launcher(executable: c_void_p, stream: int, cuda_version: str) -> Callable[[], None]:
+    """Launches through the CUDA runtime that torch has loaded, because torch.profiler shows only its calls."""
+    call, raw = _runtime(cuda_version).cudaGraphLaunch, c_void_p(stream)
 
     def launch_graph() -> None:
         if status := call(executable, raw):
-            _check(status, "cuGraphLaunch")
+            _check(status, "cudaGraphLaunch")
 
     return launch_graph
 

@@ -105,7 +105,8 @@ class _Recorder:
             captured = cuda_driver.end_capture(self.stream)
             self.capturing = False
             executable = cuda_driver.instantiate(captured)
-            graph = CudaGraph(executable, cuda_driver.launcher(executable, self.caller), self.pool)
+            launch = cuda_driver.launcher(executable, self.caller, str(torch.version.cuda))
+            graph = CudaGraph(executable, launch, self.pool)
             weakref.finalize(graph, cuda_driver.destroy, captured, executable).atexit = False
         else:
             self._end_torch_capture(self.torch_graph)

@@ -10,10 +10,11 @@ import torch
 
 from fxpasses.runtime.compat import StorageWeakRef
 from fxpasses.runtime.kernels import Kernels
-from fxpasses.runtime.loans import Lender
-from fxpasses.runtime.replay import Borrow, Replay
+from fxpasses.runtime.loans import Borrow, Lender, Request
+from fxpasses.runtime.replay import Replay
 from fxpasses.runtime.script import Piece, Show
 from fxpasses.runtime.sizing import Routine, Sizing
+from fxpasses.runtime.tensors import Layout
 
 _GROWTH = 1.5  # so that sizes which keep rising make us record everything again only a few times
 _OUTGROWN_BYTES = 1 << 20  # this much outgrown memory is cheaper to keep than its recordings are to make again
@@ -26,11 +27,6 @@ class Binding:
     routine: Routine
     weights: list[StorageWeakRef]
     last_call: int = 0
-
-
-@dataclass
-class Limits:
-    loans: int = 3  # that a lender keeps: one for each set of weights, and two to spare
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,6 @@ class Lane:
         self.kernels, self.stream = kernels, stream
         self.bindings: dict[Any, Binding] = {}
         self.lenders: dict[Hashable, Lender] = {}
-        self.limits = Limits()
         self.shared: SharedMemory | None = None
         self.outgrown = 0  # bytes that older bindings still hold
 
@@ -85,26 +80,34 @@ class Lane:
         )
         return True
 
-    def routine(self, sizing: Sizing, static: Set[int]) -> Routine:
+    def bind(self, key: tuple[Any, Any], sizing: Sizing, static: Set[int], weights: list[StorageWeakRef]) -> Binding:
+        binding = self.bindings[key] = Binding(self._routine(sizing, static), weights)
+        # Each instance of a layer may be holding a loan until its backward; two more cover gradient accumulation.
+        instances = len({addresses for _, addresses in self.bindings})
+        for lender in self.lenders.values():
+            lender.keep = instances + 2
+        return binding
+
+    def _routine(self, sizing: Sizing, static: Set[int]) -> Routine:
         """Decides everything that a replayed call will do. `static` roots have their addresses in the binding's key."""
         script, plan = sizing.script, sizing.plan
         routine = Routine(sizing.frame.copy(), [], [])
         for root, offset in plan.crossing.offsets.items():
             routine.frame[root] = sizing.layouts[root].on(self.memory.arena, offset)
-        lent = {root: [(root, sizing.layouts[root])] for root, owned in script.owned.items() if owned.home == "lent"}
+        lent = {root for root, owned in script.owned.items() if owned.home == "lent"}
+        tensors = {root: [(root, sizing.layouts[root])] for root in plan.lenders}
         for stage in script.stages:
             if isinstance(stage, Show) and stage.root in lent:
-                lent[stage.root].append((stage.slot, stage.layout.at(sizing.symbols)))
+                tensors[stage.root].append((stage.slot, stage.layout.at(sizing.symbols)))
         fixed = {*static, *script.constants, *plan.crossing.offsets}
 
         for stage, dead in zip(script.stages, script.dead, strict=True):
             dead = tuple(slot for slot in dead if slot not in plan.crossing.offsets)
             if isinstance(stage, Piece):
-                for root in stage.made:
-                    if root in plan.lenders:
-                        tensors = lent.get(root, [(root, sizing.layouts[root])])
-                        lender = self._lender(plan.lenders[root], sizing.layouts[root].dtype)
-                        routine.add(Borrow(self, lender, tensors, reuse=root in lent), stage.partition)
+                for home in ("lent", "kept"):
+                    if roots := [root for root in stage.made if script.owned[root].home == home]:
+                        requests = [Request(self._lender(plan.lenders[r], tensors[r]), tensors[r]) for r in roots]
+                        routine.add(Borrow(requests, detach=home == "kept"), stage.partition)
                 if fresh := [root for root in stage.made if script.owned[root].home == "fresh"]:
                     routine.add(sizing.allocation(fresh), stage.partition)
                 if stage.program.steps:
@@ -117,7 +120,7 @@ class Lane:
                 routine.steps[-1] = routine.steps[-1][0], routine.steps[-1][1] + dead
         return routine
 
-    def _lender(self, key: Hashable, dtype: torch.dtype) -> Lender:
+    def _lender(self, key: Hashable, tensors: list[tuple[int, Layout]]) -> Lender:
         if key not in self.lenders:
-            self.lenders[key] = Lender(self.memory.capacities[key], dtype, self.kernels.device)
+            self.lenders[key] = Lender(self.memory.capacities[key], tensors[0][1].dtype, self.kernels.device)
         return self.lenders[key]

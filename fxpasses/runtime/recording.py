@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +18,7 @@ from fxpasses.codegen.compiler import Variant
 from fxpasses.codegen.emit.copying import BLOCK, COPY
 from fxpasses.codegen.ir.program import Buffer
 from fxpasses.devices import BrokenCapture, KernelTask, Recorder
-from fxpasses.runtime.work import INT32_LIMIT, Memory, SizedCall, SizedLaunch, Work, library_buffers
+from fxpasses.runtime.work import INT32_LIMIT, Memory, SizedCall, Work, library_buffers
 
 
 class Recording:
@@ -27,28 +29,26 @@ class Recording:
     ) -> None:
         self.work, self.moving, self.addresses = work, moving, list(addresses)
         self.staged, self.loose = frozenset(staged), frozenset(loose)
-        self.pinned = sorted({moving[b] for b in library_buffers(work.program) if b in moving and b not in staged})
+        self.pinned = {moving[b] for b in library_buffers(work.program) if b in moving and b not in staged}
         self.tasks: list[tuple[Any, KernelTask]] = []
         self.uses: dict[int, list[tuple[int, int]]] = defaultdict(list)  # a root's tasks and argument positions
 
-    def serves(self, addresses: Sequence[int]) -> bool:
-        if any(addresses[i] != self.addresses[i] for i in self.pinned):
-            return False
-        return all(
-            i in self.loose or (new - old) % 16 == 0
-            for i, (new, old) in enumerate(zip(addresses, self.addresses, strict=True))
-        )
-
-    def follow(self, addresses: list[int]) -> None:
+    def follow(self, addresses: list[int]) -> bool:
+        """Points the graph at these addresses, or returns False if it cannot serve them."""
+        old = self.addresses
+        moved = [*compress(count(), map(ne, addresses, old))]
+        for i in moved:
+            if i in self.pinned or ((addresses[i] - old[i]) % 16 and i not in self.loose):
+                return False
         changed = set()
-        for i, (new, old) in enumerate(zip(addresses, self.addresses, strict=True)):
-            if new != old:
-                for task, argument in self.uses[i]:
-                    self.tasks[task][1].arguments[argument] += new - old
-                    changed.add(task)
+        for i in moved:
+            for task, argument in self.uses[i]:
+                self.tasks[task][1].arguments[argument] += addresses[i] - old[i]
+                changed.add(task)
         self.addresses = addresses
         for task in changed:
             self.graph.update(*self.tasks[task])
+        return True
 
     def record(self, recorder: Recorder, memory: Memory, arena: tuple[Tensor, int]) -> None:
         """Records the work, which also runs it."""
@@ -80,13 +80,7 @@ class Recording:
                 del results
                 handles.append([handle])
             elif step.programs:
-                previous = [work.steps[j] for j in work.after[i]]
-                overlaps = (
-                    not copies
-                    and len(previous) == 1
-                    and isinstance(previous[0], SizedLaunch)
-                    and previous[0].programs > 0
-                )
+                overlaps = not copies and len(before) == 1
                 task = step.task(work.kernels, memory, overlaps, loose)
                 roots = {argument: direct[p.buffer] for argument, p in step.pointers if p.buffer in direct}
                 handles.append([self._kernel(recorder, task, before + copies, roots)])
@@ -115,10 +109,10 @@ class Recording:
         source: tuple[Tensor, int],
         after: Sequence[Any],
     ) -> Any:
-        count, outer, root = self.work.nbytes(buffer), int(buffer.role == "input"), self.moving[buffer]
+        nbytes, outer, root = self.work.nbytes(buffer), int(buffer.role == "input"), self.moving[buffer]
         arguments = [tensor.data_ptr() + start for tensor, start in (to, source)]
         misaligned = frozenset([outer] if arguments[outer] % 16 or root in self.loose else [])
-        function = self.work.kernels.get(COPY, Variant(misaligned, count >= INT32_LIMIT))
+        function = self.work.kernels.get(COPY, Variant(misaligned, nbytes >= INT32_LIMIT))
         return self._kernel(
-            recorder, KernelTask(function, -(-count // BLOCK), [*arguments, count]), after, {outer: root}
+            recorder, KernelTask(function, -(-nbytes // BLOCK), [*arguments, nbytes]), after, {outer: root}
         )

@@ -1,18 +1,17 @@
-"""The steps that stand for a generated partition once it is replayed."""
+"""The step that stands for a generated partition once it is replayed."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Set
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from fxpasses.codegen.ir.program import Buffer
 from fxpasses.counters import COUNTERS
 from fxpasses.devices import BrokenCapture
-from fxpasses.runtime import compat
-from fxpasses.runtime.loans import Lender, Loan
 from fxpasses.runtime.recording import Recording
 from fxpasses.runtime.script import Piece, Script
-from fxpasses.runtime.tensors import Layout
 from fxpasses.runtime.work import library_buffers
 
 if TYPE_CHECKING:
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
     from fxpasses.runtime.sizing import SizedPiece
 
 Frame = list[Any]
+
+_address = Tensor.data_ptr
 
 _ALWAYS_STAGED_BYTES = 1 << 20  # copying this much costs less than the chance of recording again
 _PINNED_RECORDINGS, _MAX_RECORDINGS = 3, 6
@@ -31,31 +32,6 @@ def staged_at_first(script: Script, piece: Piece, nbytes: Callable[[Buffer], int
     steady.update(root for root, owned in script.owned.items() if owned.home != "fresh")
     touched = library_buffers(piece.program)
     return {b for b in touched if touched[b] and piece.places[b][0] not in steady and nbytes(b) <= _ALWAYS_STAGED_BYTES}
-
-
-class Borrow:
-    """Puts a free loan's tensors in the frame. For cut ops they are made once; autograd gets new ones to keep."""
-
-    def __init__(self, lane: Lane, lender: Lender, tensors: list[tuple[int, Layout]], reuse: bool) -> None:
-        self.limits, self.lender, self.tensors, self.reuse = lane.limits, lender, tensors, reuse
-        self.loan: Loan | None = None
-
-    def __call__(self, frame: Frame) -> None:
-        loan = self.loan
-        if loan is None or loan.references() != loan.own:
-            loan = self.loan = self.lender.lend(self.limits.loans)
-        if not self.reuse:
-            ((slot, layout),) = self.tensors
-            frame[slot] = compat.reinterpret(loan.base, layout.sizes, layout.strides, 0)
-            return
-        try:
-            for slot, layout in self.tensors:
-                frame[slot] = loan.views[layout]
-        except KeyError:
-            for slot, _ in self.tensors:
-                frame[slot] = None
-            loan.prepare([layout for _, layout in self.tensors])
-            self(frame)
 
 
 class Replay:
@@ -73,7 +49,7 @@ class Replay:
         self.launch: Callable[[], object] = lambda: None
 
     def __call__(self, frame: Frame) -> None:
-        addresses = [frame[root].data_ptr() for root in self.roots]
+        addresses = [*map(_address, map(frame.__getitem__, self.roots))]
         if addresses != self.addresses and not self._switch(addresses):
             self._record(frame, addresses)
             return
@@ -82,9 +58,8 @@ class Replay:
 
     def _switch(self, addresses: list[int]) -> bool:
         for recording in self.recordings:
-            if recording.serves(addresses):
-                self.addresses = None  # in case the driver refuses
-                recording.follow(addresses)
+            self.addresses = None  # in case the driver refuses
+            if recording.follow(addresses):
                 self.addresses, self.launch = addresses, recording.graph.launch
                 return True
         return False

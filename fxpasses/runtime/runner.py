@@ -108,10 +108,7 @@ class Runner:
             others = sum(other.nbytes for other in self.lanes if other is not lane)
             if not lane.make_room(sizing.plan.needs, self.options.max_recording_bytes - others):
                 return None
-            weights = [self.last_weights[slot][1] for slot in static]
-            lane.bindings[key] = Binding(lane.routine(sizing, set(static)), weights)
-            lane.limits.loans = 2 + len({addresses for _, addresses in lane.bindings})
-            return lane.bindings[key]
+            return lane.bind(key, sizing, set(static), [self.last_weights[slot][1] for slot in static])
 
     def _notice_replaced_weights(self, static: Sequence[int], addresses: Sequence[int], args: list[Any]) -> None:
         """Tells a tensor that is replaced on every call, such as a growing cache, from another instance's weight."""

@@ -9,6 +9,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fxpasses.codegen.ir.program import leaves, map_leaves
 from fxpasses.codegen.ir.sizes import evaluate
@@ -60,7 +61,7 @@ class MemoryPlan:
 
 class Sizing:
     def __init__(self, script: Script, symbols: Symbols, kernels: Kernels, vetting: Vetting | None) -> None:
-        self.script, self.symbols = script, symbols
+        self.script, self.symbols, self.backend = script, symbols, kernels.backend
         self.frame: Frame = [None] * script.frame_size
         for slot, value in script.constants.items():
             self.frame[slot] = value
@@ -112,7 +113,8 @@ class Sizing:
         return show
 
     def _op(self, op: Op) -> Step:
-        function, result, kwargs = compat.unwrapped(op.target), op.result, op.kwargs
+        function = self.backend.adapt(op.target) or compat.unwrapped(op.target)
+        result, kwargs = op.result, op.kwargs
         nested = [argument for argument in op.args if not isinstance(argument, Slot)]
         if not op.args or any(isinstance(leaf, Slot) for leaf in leaves((nested, kwargs))):
 
@@ -171,10 +173,14 @@ def _fetch(leaf: Any, frame: Frame) -> Any:
 
 
 def _check(stage: Receive, layout: Layout, device: torch.device) -> Step:
-    slot, origin = stage.slot, stage.origin
+    slot, origin, (dtype, sizes, strides, *_) = stage.slot, stage.origin, layout
 
     def step(frame: Frame) -> None:
-        frame[slot] = conform(frame[slot], layout, device, origin)
+        x = frame[slot]
+        if not (
+            type(x) is Tensor and x.dtype is dtype and x.stride() == strides and x.shape == sizes and x.device == device
+        ):
+            frame[slot] = conform(x, layout, device, origin)
 
     return step
 

@@ -50,7 +50,7 @@ class Layout(NamedTuple):
 def conform(tensor: Any, layout: Layout, device: torch.device, origin: str) -> Tensor:
     """The tensor with the strides that it was traced with, since that is how kernels will read it."""
     if not isinstance(tensor, Tensor) or tensor.dtype is not layout.dtype or tensor.device != device:
-        raise _mismatch(tensor, layout, device, origin)
+        tensor = _as_traced(tensor, layout, device, origin)
     try:
         compat.assert_size_stride(tensor, layout.sizes, layout.strides)
     except AssertionError:
@@ -63,6 +63,15 @@ def conform(tensor: Any, layout: Layout, device: torch.device, origin: str) -> T
             copy[once].copy_(tensor[once])
             return copy
     return tensor
+
+
+def _as_traced(value: Any, layout: Layout, device: torch.device, origin: str) -> Tensor:
+    """Some of ATen's attention ops leave out a result that they will not need, or keep a seed on the host."""
+    if isinstance(value, Tensor) and value.dtype is layout.dtype and value.dim() == 0:
+        return value.to(device)
+    if value is None and origin.startswith("aten::"):
+        return torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
+    raise _mismatch(value, layout, device, origin)
 
 
 def _mismatch(value: Any, layout: Layout, device: torch.device, origin: str) -> VerificationError:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Set
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxpasses.codegen.compiler import Variant
@@ -48,13 +47,15 @@ class SizedLaunch:
             if arguments[i] % 16 or pointer.buffer in loose:
                 misaligned.append(i)
         function = kernels.get(self.step.source, Variant(frozenset(misaligned), self.wide))
-        return KernelTask(function, self.programs, arguments, overlaps)
+        return KernelTask(function, self.programs, arguments, overlaps and self.step.waits)
 
 
 class SizedCall:
-    def __init__(self, step: Call, symbols: Symbols, device: torch.device) -> None:
-        self.step, self.symbols, self.device = step, symbols, device
-        self.function = compat.unwrapped(step.target)
+    def __init__(self, step: Call, symbols: Symbols, kernels: Kernels, users: Mapping[Buffer, list[int]]) -> None:
+        self.step, self.symbols, self.device = step, symbols, kernels.device
+        self.function = kernels.backend.adapt(step.target) or compat.unwrapped(step.target)
+        # Fake implementations are often loose about results that nobody reads, so those are not looked at.
+        self.wanted = [(i, view) for i, view in enumerate(step.results) if view and len(users[view.buffer]) > 1]
         views = [view for view in leaves((step.args, step.kwargs, step.results)) if isinstance(view, View)]
         self.layouts = {id(view): Layout.of(view).at(symbols) for view in views}
 
@@ -73,31 +74,32 @@ class SizedCall:
 
     def allocated(self, returned: Any) -> list[Tensor]:
         """The new tensors among the op's results, laid out as kernels will read them."""
-        pairs = zip(self.step.results, leaves(returned), strict=False)
-        return [conform(tensor, self.layouts[id(view)], self.device, self.step.name) for view, tensor in pairs if view]
+        results = list(leaves(returned))
+        return [conform(results[i], self.layouts[id(view)], self.device, self.step.name) for i, view in self.wanted]
 
     def keep(self, results: list[Tensor], memory: Memory) -> None:
-        memory.update(zip([view.buffer for view in self.step.results if view], [(r, 0) for r in results], strict=True))
+        for (_, view), result in zip(self.wanted, results, strict=True):
+            memory[view.buffer] = result, 0
 
 
 class Work:
     def __init__(self, program: Program, symbols: Symbols, kernels: Kernels) -> None:
         self.program, self.symbols, self.kernels = program, symbols, kernels
         self.allocate = compat.allocator(kernels.device)
-        self.steps: list[SizedLaunch | SizedCall] = [
-            SizedLaunch(step, symbols) if isinstance(step, Launch) else SizedCall(step, symbols, kernels.device)
-            for step in program.steps
-        ]
         self.users: dict[Buffer, list[int]] = {}
         for i, step in enumerate(program.steps):
             for buffer in step.buffers:
                 self.users.setdefault(buffer, []).append(i)
+        self.steps: list[SizedLaunch | SizedCall] = [
+            SizedLaunch(step, symbols) if isinstance(step, Launch) else SizedCall(step, symbols, kernels, self.users)
+            for step in program.steps
+        ]
         self.born: list[list[Buffer]] = [[] for _ in self.steps]
         self.dead: list[list[Buffer]] = [[] for _ in self.steps]
         for buffer, users in self.users.items():
             if buffer.role == "scratch":
                 self.born[users[0]].append(buffer)
-            if buffer.role in ("scratch", "result"):
+            if buffer.role == "scratch" or (buffer.role == "result" and len(users) > 1):
                 self.dead[users[-1]].append(buffer)
         self.calls = [step for step in program.steps if isinstance(step, Call)]
 
@@ -107,6 +109,8 @@ class Work:
     def run(self, memory: Memory, invoke: Callable[[SizedCall, Any], list[Tensor]] | None = None) -> None:
         """Runs it with no graph, on scratch memory from torch's allocator."""
         kernels = self.kernels
+        # A kernel may load the program's inputs before the one ahead of it ends, so that one must be ours.
+        # The first loads nothing early, and may overlap with whatever came before.
         stream, follows_kernel = kernels.backend.stream(kernels.device), False
         for step, born, dead in zip(self.steps, self.born, self.dead, strict=True):
             for buffer in born:
@@ -115,7 +119,7 @@ class Work:
                 step.keep(invoke(step, step.arguments(memory)) if invoke else step(*step.arguments(memory)), memory)
                 follows_kernel = False
             elif step.programs:
-                kernels.backend.launch(step.task(kernels, memory, follows_kernel), stream)
+                kernels.backend.launch(step.task(kernels, memory, follows_kernel or step is self.steps[0]), stream)
                 follows_kernel = True
             for buffer in dead:
                 del memory[buffer]
