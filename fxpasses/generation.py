@@ -40,7 +40,7 @@ class Generator:
             return {}
         tunes = setting.options.autotune and setting.runs_kernels
         timer = partial(time_programs, setting.kernels, target) if tunes else None
-        selector = Selector(target, setting.options.templates, setting.table, timer)
+        selector = Selector(target, setting.options.templates, setting.table, timer, setting.backend.candidates)
         partitions = [partition for partition in split.plan.partitions if partition.capturable]
         distinct = {partition.fingerprint: partition.name for partition in reversed(partitions)}
         generated = {

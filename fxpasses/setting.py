@@ -45,6 +45,8 @@ class Setting:
             raise OptionError(f"interpret=True needs CPU tensors, and these are on {device}. Move them, or drop it.")
         backend = _INTERPRETER if options.interpret else backend_for(device)
         target = backend.target(device)
+        if options.autotune and target is not None and type(backend).seconds is DeviceBackend.seconds:
+            raise OptionError(f"{type(backend).__name__} cannot time kernels, for it has no `seconds`. Drop autotune.")
         shown = _INTERPRETER.target(device) if watched else None
         table = LookupTable(options.lookup_table) if options.lookup_table else None
         return cls(

@@ -105,6 +105,33 @@ def test_a_backends_option_defaults_give_way_to_the_users():
     assert (template(), template(templates=["aten"])) == ("decompose_k", "aten")
 
 
+def test_a_backends_heuristics_read_its_configuration_and_keep_the_cache():
+    class Backend(InterpreterBackend):
+        config = {"k_split": 3}
+
+        def candidates(self, template, problem, target):
+            return [self.config] if template == "decompose_k" else []
+
+    def k_split_and_partitions_lowered():
+        before = fxpasses.stats().partitions_lowered
+        (product,) = fxpasses.explain(lambda a, b: a @ b)(torch.randn(4, 64), torch.randn(64, 4)).products
+        return product.parameters["k_split"], fxpasses.stats().partitions_lowered - before
+
+    fxpasses.register_device("cpu", Backend())
+    assert [k_split_and_partitions_lowered() for _ in range(2)] == [(3, 1), (3, 0)]
+    Backend.config["k_split"] = 2
+    assert k_split_and_partitions_lowered() == (2, 1)
+
+
+def test_autotuning_on_a_backend_that_cannot_time_is_refused():
+    class Untimed(fxpasses.DeviceBackend):
+        target = InterpreterBackend.target
+
+    fxpasses.register_device("cpu", Untimed())
+    with pytest.raises(fxpasses.OptionError, match="Untimed cannot time kernels"):
+        fxpasses.explain(lambda x: x @ x, mode="max-autotune")(torch.ones(2, 2))
+
+
 class Rounding(enum.Enum):
     NEAREST, DOWN = range(2)
 

@@ -12,7 +12,7 @@ from fxpasses.codegen.ir.program import Product, View
 from fxpasses.codegen.target import Target
 from fxpasses.codegen.templates.defaults import ranking
 from fxpasses.codegen.templates.expansions import TEMPLATES, expand
-from fxpasses.codegen.templates.heuristics import heuristic_for
+from fxpasses.codegen.templates.heuristics import DeviceHeuristics, heuristic_for
 from fxpasses.codegen.templates.problem import Problem
 
 
@@ -67,11 +67,12 @@ def generate_choices(
     target: Target,
     templates: Sequence[str] | None = None,
     overrides: Mapping[str, int] | None = None,
+    device: DeviceHeuristics | None = None,
 ) -> Iterator[Choice]:
     """The choices that the heuristics offer, best first. An override applies to the templates that take it."""
     for template in ranking(problem, target):
         if templates is None or template in templates:
             defaults = TEMPLATES[template].defaults
             forced = {key: value for key, value in (overrides or {}).items() if key in defaults}
-            for parameters in heuristic_for(template, target.device_type, problem.op)(problem, target):
+            for parameters in heuristic_for(template, target.device_type, problem.op, device)(problem, target):
                 yield Choice(template, {**defaults, **parameters, **forced}, product, problem, target)

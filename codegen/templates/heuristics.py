@@ -11,6 +11,8 @@ from fxpasses.codegen.templates.expansions import check_parameters
 from fxpasses.codegen.templates.problem import Problem
 
 Heuristic = Callable[[Problem, Target], Iterable[Mapping[str, int]]]
+# Takes a template's name first, and gives None to leave that template to the built-in heuristic.
+DeviceHeuristics = Callable[[str, Problem, Target], Iterable[Mapping[str, int]] | None]
 Key = tuple[str, str | None, str | None]
 
 _REGISTERED: dict[Key, Heuristic] = {}
@@ -42,14 +44,20 @@ def override_heuristic(
     try:
         yield
     finally:
-        _OVERRIDES.remove(entry)
+        _OVERRIDES[:] = [other for other in _OVERRIDES if other is not entry]
 
 
-def heuristic_for(template: str, device_type: str, op: str) -> Heuristic:
+def heuristic_for(template: str, device_type: str, op: str, device: DeviceHeuristics | None = None) -> Heuristic:
+    """The latest override, else the most specific registration, else the device's own, else the built-in one."""
+
+    def default(problem: Problem, target: Target) -> Iterable[Mapping[str, int]]:
+        own = device(template, problem, target) if device else None
+        return defaults.HEURISTICS[template](problem, target) if own is None else own
+
     keys = [(template, device_type, op), (template, device_type, None), (template, None, op), (template, None, None)]
     overrides = [heuristic for key, heuristic in _OVERRIDES if key in keys]
     registered = [_REGISTERED[key] for key in keys if key in _REGISTERED]
-    return [*overrides[::-1], *registered, defaults.HEURISTICS[template]][0]
+    return [*overrides[::-1], *registered, default][0]
 
 
 def heuristics_key(device_type: str) -> str | None:

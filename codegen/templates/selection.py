@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from fxpasses.codegen.errors import LookupTableError
@@ -16,6 +17,7 @@ from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.values import Indirect, Load
 from fxpasses.codegen.target import Target
 from fxpasses.codegen.templates.choices import Built, Choice, generate_choices
+from fxpasses.codegen.templates.heuristics import DeviceHeuristics
 from fxpasses.codegen.templates.problem import Problem
 from fxpasses.codegen.templates.table import Entry, LookupTable
 
@@ -40,6 +42,7 @@ class Selector:
     templates: Sequence[str] | None = None
     table: LookupTable | None = None
     timer: Timer | None = None
+    device: DeviceHeuristics | None = None
     tuned: dict[str, Entry] = field(default_factory=dict)  # so that repeated layers are timed once
 
     def apply(self, program: Program) -> tuple[Program, tuple[Decision, ...]]:
@@ -82,8 +85,8 @@ class Selector:
 
     def _buildable(self, product: Product, problem: Problem) -> Iterator[Built]:
         """The allowed choices that can be built; failing those, any; failing those, the library."""
-        groups = [generate_choices(product, problem, self.target, names) for names in (self.templates, None)]
-        for choices in (*groups, [Choice("aten", {}, product, problem, self.target)]):
+        offer = partial(generate_choices, product, problem, self.target, device=self.device)
+        for choices in (offer(self.templates), offer(), [Choice("aten", {}, product, problem, self.target)]):
             found = False
             for choice in choices:
                 if isinstance(choice.outcome, Built):

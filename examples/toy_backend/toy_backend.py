@@ -27,6 +27,9 @@ class ToyBackend(DeviceBackend):
     def target(self, device: torch.device) -> Target:
         return Target(device.type, "Toy 1", processors=1, elements_per_program=self.config.lanes)
 
+    def candidates(self, template: str, problem: Any, target: Target) -> list[dict[str, int]] | None:
+        return [{"block_m": 16, "block_n": 16, "block_k": 16}] if template == "tiled" else None
+
     def compile(self, source: Source, variant: Variant, device: torch.device) -> tuple[Source, Variant]:
         return source, replace(variant, wide=variant.wide or self.config.index_bits == 64)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -65,6 +65,10 @@ class DeviceBackend:
         return None
 
     # Kernels
+
+    def candidates(self, template: str, problem: Any, target: Target) -> Iterable[Mapping[str, int]] | None:
+        """A template's parameters for a matrix product, best first, or None for the built-in heuristic's."""
+        return None
 
     def compile(self, source: Source, variant: Variant, device: torch.device) -> Any:
         """A picklable binary, which the disk cache keeps. Several threads may call this at once."""

@@ -103,6 +103,16 @@ def test_the_most_specific_heuristic_wins():
     assert k_split() == 5
 
 
+def test_nested_overrides_unwind_in_order():
+    def outer(problem, card):
+        return [{"k_split": 2}]
+
+    with override_heuristic("decompose_k", outer), override_heuristic("decompose_k", lambda *_: [{"k_split": 3}]):
+        with override_heuristic("decompose_k", outer):
+            assert next(offered(templates=["decompose_k"])).parameters["k_split"] == 2
+        assert next(offered(templates=["decompose_k"])).parameters["k_split"] == 3
+
+
 def test_only_a_device_with_a_users_heuristic_loses_its_cache_key():
     register_heuristic("tiled", "npu")(lambda problem, card: [{}])
     assert heuristics_key("npu") is None and heuristics_key("cuda") is not None
