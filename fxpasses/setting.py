@@ -66,8 +66,9 @@ class Setting:
     def _device_key(self) -> str:
         """Never remembered: a kernel's variant may be compiled long after its graph, under another configuration."""
         versions = torch.__version__, _triton_version(), source_digest()
-        config = _values_of(self.backend.config, f"{type(self.backend).__name__}.config")
-        return digest(versions, self.device.type, self.target, _code_of(type(self.backend)), config)
+        kind: type = type(self.backend)
+        config = _values_of(self.backend.config, f"{kind.__name__}.config")
+        return digest(versions, self.device.type, self.target, _code_of(kind), config)
 
     @cached_property
     def code_key(self) -> str | None:
