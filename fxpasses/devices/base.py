@@ -31,7 +31,7 @@ class BrokenCapture(Exception):
 
 class Graph(Protocol):
     def launch(self) -> object:
-        """Runs the recorded work again, on the stream that it was recorded for."""
+        """Runs the recorded work again, on the stream that it was recorded for. A true result is an error code."""
 
     def update(self, handle: Any, task: KernelTask) -> None:
         """Makes later launches use the arguments that the task has now."""

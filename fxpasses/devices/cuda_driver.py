@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from fxpasses.codegen.compiler import Binary
@@ -175,15 +175,9 @@ def destroy(graph: c_void_p, executable: c_void_p) -> None:
     _library().cuGraphDestroy(graph)
 
 
-def launcher(executable: c_void_p, stream: int, cuda_version: str) -> Callable[[], None]:
+def launcher(executable: c_void_p, stream: int, cuda_version: str) -> Callable[[], int]:
     """Launches through the CUDA runtime that torch has loaded, because torch.profiler shows only its calls."""
-    call, raw = _runtime(cuda_version).cudaGraphLaunch, c_void_p(stream)
-
-    def launch_graph() -> None:
-        if status := call(executable, raw):
-            _check(status, "cudaGraphLaunch")
-
-    return launch_graph
+    return partial(_runtime(cuda_version).cudaGraphLaunch, executable, c_void_p(stream))
 
 
 def updater(executable: c_void_p, node: int, task: KernelTask) -> Callable[[], None]:

@@ -16,6 +16,7 @@ import torch
 
 from fxpasses.devices import compat, cuda_driver
 from fxpasses.devices.base import BrokenCapture, Graph, KernelTask
+from fxpasses.errors import DeviceError
 
 _ONE_CAPTURE = threading.RLock()
 
@@ -113,7 +114,8 @@ class _Recorder:
             self.torch_graph.instantiate()
             graph = CudaGraph(c_void_p(self.torch_graph.raw_cuda_graph_exec()), self.torch_graph.replay, self.pool)
         self.contexts.close()
-        graph.launch()
+        if status := graph.launch():
+            raise DeviceError(f"the first launch of a graph failed with CUDA error {status}")
         return graph
 
     def _end_torch_capture(self, graph: torch.cuda.CUDAGraph) -> None:

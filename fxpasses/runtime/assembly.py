@@ -45,13 +45,13 @@ def assemble(
     lent = {assembly.root_of(slot) for stage in assembly.stages if isinstance(stage, Op) for slot in stage.slots}
 
     def home(root: int) -> Home:
-        return "fresh" if root in fresh else "kept" if root in kept else "lent" if root in lent else "arena"
+        return "fresh" if root in fresh else boundary.kept_as if root in kept else "lent" if root in lent else "arena"
 
     owned = {root: Owned(layout, nbytes, home(root)) for root, (layout, nbytes) in assembly.owned.items()}
     stages, symbols = tuple(assembly.stages), _find_symbols(inputs, assembly.symbols)
     dead = _dead_slots(stages, {*results, *assembly.constants, *assembly.sizes})
     return Script(
-        device, assembly.frame_size, stages, dead, tuple(results), assembly.constants, assembly.sizes, symbols, owned,
+        device, len(inputs), stages, dead, tuple(results), assembly.constants, assembly.sizes, symbols, owned,
         boundary.static, boundary.saved,
     )  # fmt: skip
 
@@ -61,7 +61,7 @@ class _Assembly:
 
     def __init__(self, programs: Mapping[str, Program], boundary: Boundary, verify: bool, device: torch.device) -> None:
         self.programs, self.boundary, self.verify, self.device = programs, boundary, verify, device
-        self.frame_size = 0
+        self.slots = 0
         self.stages: list[Stage] = []
         self.constants: dict[int, Any] = {}
         self.sizes: dict[int, Any] = {}
@@ -73,8 +73,8 @@ class _Assembly:
         self.partition = ""
 
     def new_slot(self) -> int:
-        self.frame_size += 1
-        return self.frame_size - 1
+        self.slots += 1
+        return self.slots - 1
 
     def root_of(self, slot: int) -> int:
         return self.roots.get(slot, slot)

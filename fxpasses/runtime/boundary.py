@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fxpasses.codegen.ir.program import leaves
 from fxpasses.codegen.lower.graph import is_view
 from fxpasses.partition import Plan
+from fxpasses.runtime.script import Home
 
 if TYPE_CHECKING:
     from fxpasses.frontend import AtenGraph
@@ -24,12 +25,14 @@ class Boundary:
     saved: frozenset[int] = frozenset()  # inputs that a forward saved
     kept: frozenset[int] = frozenset()  # outputs that go to autograd and not to the caller
     read_late: frozenset[str] = frozenset()  # results of custom ops, by name, with a reader that moved past another
+    kept_as: Home = "saved"
 
 
 def boundary_of(graph: AtenGraph, plan: Plan) -> Boundary:
     outputs = len(list(leaves(graph.gm.graph.output_node().args)))
     kept = frozenset(range(outputs)) if graph.kind == "backward" else graph.internal_outputs
-    return Boundary(graph.static_inputs, graph.saved_inputs, kept, _read_late(graph.gm.graph, plan))
+    kept_as: Home = "gradient" if graph.kind == "backward" else "saved"
+    return Boundary(graph.static_inputs, graph.saved_inputs, kept, _read_late(graph.gm.graph, plan), kept_as)
 
 
 def _read_late(graph: fx.Graph, plan: Plan) -> frozenset[str]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo import guards  # type: ignore[attr-defined]
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import profiler
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -16,13 +18,52 @@ __all__ = ["StorageWeakRef"]
 reinterpret = guards._reinterpret_tensor
 # Raises AssertionError. It ignores the strides of dimensions of size 1.
 assert_size_stride = guards.assert_size_stride
-storage_use_count = torch._C._storage_Use_Count
 # AOTAutograd has already done autograd's part, so ops skip those layers of the dispatcher.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 
-def storage_handle(storage: torch.UntypedStorage) -> int:
-    return storage._cdata
+class _SlowUses:
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+    @property
+    def value(self) -> int:
+        return torch._C._storage_Use_Count(self.handle)
+
+
+def _quick_uses(handle: int) -> Any:
+    """The count itself, which follows the vtable in a C++ storage. Reading it is ten times faster than asking."""
+    return ctypes.c_uint32.from_address(handle + ctypes.sizeof(ctypes.c_void_p))
+
+
+def _quick_uses_work() -> bool:
+    tensors = [torch.empty(1, device="cpu")]
+    handle = tensors[0].untyped_storage()._cdata
+    agrees = []
+    for _ in range(3):
+        agrees.append(_quick_uses(handle).value == _SlowUses(handle).value)
+        tensors.append(tensors[0].detach())
+    return all(agrees)
+
+
+with unset_fake_temporarily():
+    _USES = _quick_uses if _quick_uses_work() else _SlowUses
+
+
+def storage_uses(storage: torch.UntypedStorage) -> Any:
+    """An object whose `value` is the number of references to the storage from C++, while the storage lives."""
+    return _USES(storage._cdata)
+
+
+def has_storage_to_itself(tensor: torch.Tensor) -> bool:
+    return torch._C._storage_Use_Count(torch._C._storage_address(tensor)) == 1  # type: ignore[attr-defined]
+
+
+def likeness_test(tensor: torch.Tensor) -> Callable[[Any], bool]:
+    """Says whether a value has this tensor's type, dtype, device, sizes and strides. It keeps no reference to it."""
+    return guards.TensorGuards(
+        tensor, dynamic_dims_sizes=[list(tensor.shape)], dynamic_dims_strides=[list(tensor.stride())]
+    ).check
 
 
 def set_flags(tensor: torch.Tensor, conjugated: bool, negated: bool) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,9 @@ import torch
 
 from fxpasses.runtime.compat import StorageWeakRef
 from fxpasses.runtime.kernels import Kernels
-from fxpasses.runtime.loans import Borrow, Lender, Request
+from fxpasses.runtime.loans import Lender, Seat
 from fxpasses.runtime.replay import Replay
-from fxpasses.runtime.script import Piece, Show
-from fxpasses.runtime.sizing import Routine, Sizing
-from fxpasses.runtime.tensors import Layout
+from fxpasses.runtime.sizing import Sizing
 
 _GROWTH = 1.5  # so that sizes which keep rising make us record everything again only a few times
 _OUTGROWN_BYTES = 1 << 20  # this much outgrown memory is cheaper to keep than its recordings are to make again
@@ -22,9 +20,10 @@ _OUTGROWN_BYTES = 1 << 20  # this much outgrown memory is cheaper to keep than i
 
 @dataclass
 class Binding:
-    """The routine for one set of sizes and of weights' addresses."""
+    """The replaying routine, with its globals, for one set of sizes and of weights' addresses."""
 
-    routine: Routine
+    run: Callable[[list[Any]], list[Any]]
+    names: dict[str, Any]
     weights: list[StorageWeakRef]
     last_call: int = 0
 
@@ -43,14 +42,9 @@ class Lane:
     def __init__(self, kernels: Kernels, stream: Any) -> None:
         self.kernels, self.stream = kernels, stream
         self.bindings: dict[Any, Binding] = {}
-        self.lenders: dict[Hashable, Lender] = {}
+        self.lenders: dict[int, Lender] = {}
         self.shared: SharedMemory | None = None
         self.outgrown = 0  # bytes that older bindings still hold
-
-    @property
-    def memory(self) -> SharedMemory:
-        assert self.shared is not None
-        return self.shared
 
     @property
     def nbytes(self) -> int:
@@ -80,47 +74,24 @@ class Lane:
         )
         return True
 
-    def bind(self, key: tuple[Any, Any], sizing: Sizing, static: Set[int], weights: list[StorageWeakRef]) -> Binding:
-        binding = self.bindings[key] = Binding(self._routine(sizing, static), weights)
+    def names(self, sizing: Sizing, static: Set[int]) -> dict[str, Any]:
+        """The globals of a replaying routine. The memory must have room for these sizes."""
+        script, memory = sizing.script, self.shared
+        assert memory is not None
+        names = dict(sizing.names)
+        for root, offset in sizing.crossing.offsets.items():
+            names[f"x{root}"] = sizing.sized(script.owned[root].layout).on(memory.arena, offset)
         # Each instance of a layer may be holding a loan until its backward; two more cover gradient accumulation.
-        instances = len({addresses for _, addresses in self.bindings})
-        for lender in self.lenders.values():
-            lender.keep = instances + 2
-        return binding
-
-    def _routine(self, sizing: Sizing, static: Set[int]) -> Routine:
-        """Decides everything that a replayed call will do. `static` roots have their addresses in the binding's key."""
-        script, plan = sizing.script, sizing.plan
-        routine = Routine(sizing.frame.copy(), [], [])
-        for root, offset in plan.crossing.offsets.items():
-            routine.frame[root] = sizing.layouts[root].on(self.memory.arena, offset)
-        lent = {root for root, owned in script.owned.items() if owned.home == "lent"}
-        tensors = {root: [(root, sizing.layouts[root])] for root in plan.lenders}
-        for stage in script.stages:
-            if isinstance(stage, Show) and stage.root in lent:
-                tensors[stage.root].append((stage.slot, stage.layout.at(sizing.symbols)))
-        fixed = {*static, *script.constants, *plan.crossing.offsets}
-
-        for stage, dead in zip(script.stages, script.dead, strict=True):
-            dead = tuple(slot for slot in dead if slot not in plan.crossing.offsets)
-            if isinstance(stage, Piece):
-                for home in ("lent", "kept"):
-                    if roots := [root for root in stage.made if script.owned[root].home == home]:
-                        requests = [Request(self._lender(plan.lenders[r], tensors[r]), tensors[r]) for r in roots]
-                        routine.add(Borrow(requests, detach=home == "kept"), stage.partition)
-                if fresh := [root for root in stage.made if script.owned[root].home == "fresh"]:
-                    routine.add(sizing.allocation(fresh), stage.partition)
-                if stage.program.steps:
-                    routine.add(Replay(sizing.pieces[stage], self, fixed, plan.crossing.nbytes), stage.partition, dead)
-                    continue
-            elif not (isinstance(stage, Show) and stage.root in lent):
-                routine.add(sizing.steps[stage], stage.partition, dead)
-                continue
-            if dead and routine.steps:  # the stage itself has nothing left to do
-                routine.steps[-1] = routine.steps[-1][0], routine.steps[-1][1] + dead
-        return routine
-
-    def _lender(self, key: Hashable, tensors: list[tuple[int, Layout]]) -> Lender:
-        if key not in self.lenders:
-            self.lenders[key] = Lender(self.memory.capacities[key], tensors[0][1].dtype, self.kernels.device)
-        return self.lenders[key]
+        keep = len({addresses for _, addresses in self.bindings}) + 3
+        seats = []
+        for number, layouts in enumerate(script.lending.layouts):
+            if number not in self.lenders:
+                self.lenders[number] = Lender(memory.capacities[number], layouts[0].dtype, script.device)
+            self.lenders[number].keep = keep
+            seats.append(Seat(number, self.lenders[number], [sizing.sized(layout) for layout in layouts]))
+            names |= seats[-1].names()
+        for i, sized in sizing.pieces.items():
+            replay = names[f"piece{i}"] = Replay(sized, memory, static, sizing.crossing.nbytes)
+            for root in replay.loans:
+                seats[script.lending.views[root][0]].replays.append(replay)
+        return names

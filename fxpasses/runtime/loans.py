@@ -2,46 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from sys import getrefcount, intern
-from typing import Any
+from collections.abc import Sequence
+from sys import getrefcount
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fxpasses.runtime import compat
-from fxpasses.runtime.compat import storage_use_count
 from fxpasses.runtime.tensors import Layout
 
-_MAX_VIEWS = 16
+if TYPE_CHECKING:
+    from fxpasses.runtime.replay import Replay
+
+_MAX_VIEW_SETS = 256
 
 
 class Loan:
-    """A storage of its own, with ready-made tensors on it. It compares references now with those that it holds."""
+    """A storage of its own, with ready-made tensors on it. It is out while there are references beyond its own."""
 
     def __init__(self, nbytes: int, dtype: torch.dtype, device: torch.device) -> None:
         with torch.inference_mode(False):  # the same loan may serve outside inference mode next time
             self.base = torch.empty(-(-nbytes // dtype.itemsize), dtype=dtype, device=device)
-        self.views: dict[str, Tensor] = {}  # by the layout as text, whose hash is remembered
-        self.objects: list[object] = [self.base.untyped_storage()]
-        self.handle = compat.storage_handle(self.base.untyped_storage())
+        self.storage = self.base.untyped_storage()
+        self.uses = compat.storage_uses(self.storage)
+        self.views: dict[tuple[Layout, ...], list[Tensor]] = {}
+        self.shown: list[Tensor] = []  # the only views that anyone can have been given since it was last free
         self.own = self.references()
 
     def references(self) -> int:
         # A reference to a tensor from C++ counts as one from Python too.
-        return storage_use_count(self.handle) + sum(map(getrefcount, self.objects))
+        return self.uses.value + getrefcount(self.storage) + sum(map(getrefcount, self.shown))
 
     def is_out(self) -> bool:
         return self.references() != self.own
 
-    def prepare(self, layouts: Mapping[str, Layout]) -> None:
-        """Adds the views that are missing. The loan must not be out."""
-        if len(self.views) > _MAX_VIEWS:
-            self.views.clear()
-        with torch.inference_mode(False):
-            self.views.update({key: layout.on(self.base) for key, layout in layouts.items() if key not in self.views})
-        self.objects[1:] = self.views.values()
+    def show(self, layouts: tuple[Layout, ...]) -> list[Tensor]:
+        """The tensors to hand out next. The loan must not be out."""
+        if layouts not in self.views:
+            if len(self.views) >= _MAX_VIEW_SETS:
+                self.views.pop(next(iter(self.views))).clear()
+            with torch.inference_mode(False):
+                self.views[layouts] = [layout.on(self.base) for layout in layouts]
+        self.shown = self.views[layouts]
         self.own = self.references()
+        return self.shown
 
 
 class Lender:
@@ -62,38 +67,23 @@ class Lender:
         return self.loans[-1]
 
 
-class Request:
-    """The tensors that one root and its views need from a lender, and the loan that last served them."""
+class Seat:
+    """One routine's use of a lender. It stays with a loan for as long as that keeps coming back."""
 
-    def __init__(self, lender: Lender, tensors: Sequence[tuple[int, Layout]]) -> None:
-        self.lender = lender
-        self.slots = [(slot, intern(repr(layout))) for slot, layout in tensors]
-        self.layouts = {key: layout for (_, key), (_, layout) in zip(self.slots, tensors, strict=True)}
+    shown = None  # it stands in for its loan until it has one, and fails the routine's check
+
+    def __init__(self, number: int, lender: Lender, layouts: Sequence[Layout]) -> None:
+        self.number, self.lender, self.layouts = number, lender, tuple(layouts)
         self.loan: Loan | None = None
+        self.replays: list[Replay] = []  # those that hold its loan's address
 
-    def renew(self) -> Loan:
+    def names(self) -> dict[str, Any]:
+        return {f"seat{self.number}": self, f"loan{self.number}": self, f"views{self.number}": []}
+
+    def renew(self, names: dict[str, Any]) -> None:
+        """Gives the routine, whose globals these are, a loan that is free."""
         if self.loan is None or self.loan.is_out():
             self.loan = self.lender.lend()
-        self.loan.prepare(self.layouts)
-        return self.loan
-
-
-class Borrow:
-    """The step that puts free loans' tensors in the frame. With `detach` they are new objects, for autograd to keep."""
-
-    def __init__(self, requests: Sequence[Request], detach: bool) -> None:
-        self.requests, self.detach = requests, detach
-
-    def __call__(self, frame: list[Any]) -> None:
-        detach = self.detach
-        for request in self.requests:
-            loan, slots = request.loan, request.slots
-            # `is_out`, written out because this runs for every argument of every cut op.
-            if loan is None or storage_use_count(loan.handle) + sum(map(getrefcount, loan.objects)) != loan.own:
-                loan = request.renew()
-            views = loan.views
-            for _, key in slots:
-                if key not in views:
-                    request.renew()
-            for slot, key in slots:
-                frame[slot] = views[key].detach() if detach else views[key]
+            for replay in self.replays:
+                replay.forget_addresses()
+        names[f"loan{self.number}"], names[f"views{self.number}"] = self.loan, self.loan.show(self.layouts)

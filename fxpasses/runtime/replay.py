@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence, Set
+from typing import TYPE_CHECKING, NoReturn
 
 from torch import Tensor
 
 from fxpasses.codegen.ir.program import Buffer
 from fxpasses.counters import COUNTERS
 from fxpasses.devices import BrokenCapture
+from fxpasses.errors import DeviceError
 from fxpasses.runtime.recording import Recording
 from fxpasses.runtime.script import Piece, Script
+from fxpasses.runtime.sizing import SizedPiece
 from fxpasses.runtime.work import library_buffers
 
 if TYPE_CHECKING:
-    from fxpasses.runtime.lane import Lane
-    from fxpasses.runtime.sizing import SizedPiece
-
-Frame = list[Any]
-
-_address = Tensor.data_ptr
+    from fxpasses.runtime.lane import SharedMemory
 
 _ALWAYS_STAGED_BYTES = 1 << 20  # copying this much costs less than the chance of recording again
 _PINNED_RECORDINGS, _MAX_RECORDINGS = 3, 6
@@ -34,61 +31,86 @@ def staged_at_first(script: Script, piece: Piece, nbytes: Callable[[Buffer], int
     return {b for b in touched if touched[b] and piece.places[b][0] not in steady and nbytes(b) <= _ALWAYS_STAGED_BYTES}
 
 
-class Replay:
-    """Checks the addresses of the roots that may move, and launches the recording that serves them."""
+def watched_roots(script: Script, piece: Piece, static: Set[int]) -> list[int]:
+    """The roots whose addresses every call must read. A loan's is known, and the others never change."""
+    ours = {root for root in piece.used_roots if root in script.owned and script.owned[root].home != "fresh"}
+    return [root for root in piece.used_roots if not (root in static or root in script.constants or root in ours)]
 
-    def __init__(self, sized: SizedPiece, lane: Lane, fixed: Set[int], scratch_start: int) -> None:
-        self.sized, self.memory, self.scratch_start = sized, lane.memory, scratch_start
-        used = {buffer: root for buffer, (root, _) in sized.places.items() if buffer in sized.work.users}
-        self.roots = list(dict.fromkeys(root for root in used.values() if root not in fixed))
-        self.moving = {buffer: self.roots.index(root) for buffer, root in used.items() if root not in fixed}
-        self.staged = staged_at_first(sized.script, sized.piece, sized.work.nbytes) & set(self.moving)
+
+def launch_failed(status: object) -> NoReturn:
+    raise DeviceError(f"launching a graph failed with the device's error {status}")
+
+
+class Replay:
+    """A partition's recordings. While `watched` holds the watched roots' addresses, `launch` is all that it takes."""
+
+    def __init__(self, sized: SizedPiece, memory: SharedMemory, static: Set[int], scratch_start: int) -> None:
+        self.sized, self.memory, self.scratch_start = sized, memory, scratch_start
+        script, piece = sized.script, sized.piece
+        self.loans = [root for root in piece.used_roots if root in script.lending.views]
+        roots = watched_roots(script, piece, static) + self.loans
+        place = {root: i for i, root in enumerate(roots)}
+        given = {root: i for i, root in enumerate(piece.slots)}
+        self.given = [given[root] for root in roots]
+        self.moving = {
+            b: place[root] for b, (root, _) in piece.places.items() if root in place and b in sized.work.users
+        }
+        self.staged = staged_at_first(script, piece, sized.work.nbytes) & set(self.moving)
         self.loose: set[int] = set()
         self.recordings: list[Recording] = []
-        self.addresses: list[int] | None = None
         self.launch: Callable[[], object] = lambda: None
+        self.forget_addresses()
 
-    def __call__(self, frame: Frame) -> None:
-        addresses = [*map(_address, map(frame.__getitem__, self.roots))]
-        if addresses != self.addresses and not self._switch(addresses):
-            self._record(frame, addresses)
-            return
-        self.launch()
-        COUNTERS.replays += 1
+    def forget_addresses(self) -> None:
+        self.watched: tuple[int, ...] | None = None
+        self.lent: list[int] | None = None
+
+    def follow(self, watched: tuple[int, ...]) -> bool:
+        """Makes `launch` serve these addresses, if a recording can."""
+        return self.lent is not None and self._switch([*watched, *self.lent])
 
     def _switch(self, addresses: list[int]) -> bool:
+        self.forget_addresses()
         for recording in self.recordings:
-            self.addresses = None  # in case the driver refuses
             if recording.follow(addresses):
-                self.addresses, self.launch = addresses, recording.graph.launch
+                count = len(addresses) - len(self.loans)
+                self.watched, self.lent = tuple(addresses[:count]), addresses[count:]
+                self.launch = recording.graph.launch
                 return True
         return False
 
-    def _record(self, frame: Frame, addresses: list[int]) -> None:
-        sized, memory = self.sized, self.memory
-        if len(self.recordings) >= _MAX_RECORDINGS or sized.vetting.forbids(sized.work):
-            sized.run(frame)
-            return
+    def renew(self, roots: Sequence[Tensor]) -> bool:
+        """Runs the partition when `follow` cannot serve it. Returns whether it had to do without a graph."""
+        sized, addresses = self.sized, [roots[i].data_ptr() for i in self.given]
+        assert sized.vetting is not None
+        if self._switch(addresses):
+            if status := self.launch():
+                launch_failed(status)
+            return False
+        broken = None
+        if len(self.recordings) < _MAX_RECORDINGS and not sized.vetting.forbids(sized.work):
+            try:
+                self._record(roots, addresses)
+                return False
+            except BrokenCapture as error:
+                broken = error.args
+        sized.run(roots)
+        if broken:
+            sized.vetting.forbid(broken[0], f"cannot be recorded in a graph ({broken[1]})")
+        return True
+
+    def _record(self, roots: Sequence[Tensor], addresses: list[int]) -> None:
+        work, memory = self.sized.work, self.memory
         self.loose.update(i for i, address in enumerate(addresses) if address % 16)
         for earlier in self.recordings:
             self.loose.update(i for i, address in enumerate(earlier.addresses) if (address - addresses[i]) % 16)
             if len(self.recordings) >= _PINNED_RECORDINGS:
                 moved = {i for i in earlier.pinned if earlier.addresses[i] != addresses[i]}
-                self.staged.update(
-                    b for b, can in library_buffers(sized.work.program).items() if can and self.moving.get(b) in moved
-                )
-        recording = Recording(sized.work, self.moving, addresses, self.staged, self.loose)
-        kernels = sized.work.kernels
-        try:
-            with kernels.backend.record(kernels.device, memory.stream, memory.pool, sized.work.calls) as recorder:
-                recording.record(recorder, sized.memory(frame), (memory.arena, self.scratch_start))
-        except BrokenCapture as broken:
-            name, cause = broken.args
-        else:
-            self.recordings.append(recording)
-            self.addresses, self.launch = addresses, recording.graph.launch
-            COUNTERS.captures += 1
-            COUNTERS.replays += 1
-            return
-        sized.run(frame)
-        sized.vetting.forbid(name, f"cannot be recorded in a graph ({cause})")
+                stageable = (buffer for buffer, can in library_buffers(work.program).items() if can)
+                self.staged.update(buffer for buffer in stageable if self.moving.get(buffer) in moved)
+        recording = Recording(work, self.moving, addresses, self.staged, self.loose)
+        with work.kernels.backend.record(work.kernels.device, memory.stream, memory.pool, work.calls) as recorder:
+            recording.record(recorder, self.sized.memory(roots), (memory.arena, self.scratch_start))
+        self.recordings.append(recording)
+        self._switch(addresses)
+        COUNTERS.captures += 1

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxpasses.options import Options
 from fxpasses.runtime import compat
 from fxpasses.runtime.kernels import Kernels
 from fxpasses.runtime.lane import Binding, Lane
+from fxpasses.runtime.routine import Routine, write_routine
 from fxpasses.runtime.script import Script
-from fxpasses.runtime.sizing import Routine, Sizing
+from fxpasses.runtime.sizing import Sizing
 from fxpasses.runtime.verification import verified
 from fxpasses.runtime.vetting import Vetting
 
@@ -35,11 +34,14 @@ class Runner:
         self.backend, self.device = kernels.backend, script.device
         self.records = bool(script.pieces) and self.backend.records_graphs and options.capture and not options.verify
         self.readers = [_reader(*place) for place in script.symbols.values()]
-        self.static = sorted(script.static & {root for piece in script.pieces for root in piece.slots})
+        self.static = tuple(sorted(script.static & {root for piece in script.pieces for root in piece.used_roots}))
         vetting = Vetting(self.backend) if self.records else None
         # These do not refer to the runner, so that dropping it frees its memory at once.
         self.sizing = lru_cache(_REMEMBERED_SIZINGS)(partial(_sizing, script, kernels, vetting))
-        self.uncaptured = lru_cache(_REMEMBERED_SIZINGS)(partial(_uncaptured, self.sizing, options.verify))
+        self.routine = cache(partial(write_routine, script, self.backend))
+        self.uncaptured = lru_cache(_REMEMBERED_SIZINGS)(
+            partial(_uncaptured, self.sizing, self.routine, options.verify)
+        )
         self.lanes: list[Lane] = []
         self.idle: dict[Any, list[Lane]] = {}
         self.calls = 0
@@ -54,15 +56,16 @@ class Runner:
         if (switch := backend.switch_to(device)) is not None:
             with switch:
                 return self(args)
-        sizes = tuple([read(args) for read in self.readers])
+        sizes = tuple([read(args) for read in self.readers]) if self.readers else ()
+        profiling = compat.is_profiling()
         if not self.records or backend.is_capturing(device):
-            return self._run(self.uncaptured(sizes), args)
+            return self.uncaptured(sizes, profiling)(args)
         stream = backend.stream(device)
         try:
             lane = self.idle[stream].pop()  # atomic, and gives a thread or a nested call a lane of its own
         except (KeyError, IndexError):
             if len(self.lanes) >= _MAX_LANES:
-                return self._run(self.uncaptured(sizes), args)
+                return self.uncaptured(sizes, profiling)(args)
             lane = Lane(self.kernels, stream)
             self.lanes.append(lane)
             self.idle.setdefault(stream, [])
@@ -72,25 +75,12 @@ class Runner:
             key = sizes, tuple(map(Tensor.data_ptr, map(args.__getitem__, static)))
             binding = lane.bindings.get(key) or self._bind(lane, key, static, args)
             if binding is None:
-                return self._run(self.uncaptured(sizes), args)
+                return self.uncaptured(sizes, profiling)(args)
             binding.last_call = self.calls
-            return self._run(binding.routine, args)
+            run = self.routine(frozenset(static), True).function(binding.names) if profiling else binding.run
+            return run(args)
         finally:
             self.idle[stream].append(lane)
-
-    def _run(self, routine: Routine, args: list[Any]) -> list[Any]:
-        frame = routine.frame.copy()
-        frame[: len(args)] = args
-        args.clear()  # so that a saved activation is freed after its last use
-        with compat.below_autograd():
-            if compat.is_profiling():
-                _run_with_names(routine, frame)
-            else:
-                for step, dead in routine.steps:
-                    step(frame)
-                    for slot in dead:
-                        frame[slot] = None
-        return [frame[slot] for slot in self.script.results]
 
     def _bind(self, lane: Lane, key: Key, static: Sequence[int], args: list[Any]) -> Binding | None:
         """A binding for a key on its second call, if there is room."""
@@ -106,9 +96,12 @@ class Runner:
                 return None
             sizing = self.sizing(key[0])
             others = sum(other.nbytes for other in self.lanes if other is not lane)
-            if not lane.make_room(sizing.plan.needs, self.options.max_recording_bytes - others):
+            if not lane.make_room(sizing.needs, self.options.max_recording_bytes - others):
                 return None
-            return lane.bind(key, sizing, set(static), [self.last_weights[slot][1] for slot in static])
+            names = lane.names(sizing, set(static))
+            run = self.routine(frozenset(static), False).function(names)
+            lane.bindings[key] = Binding(run, names, [self.last_weights[slot][1] for slot in static])
+            return lane.bindings[key]
 
     def _notice_replaced_weights(self, static: Sequence[int], addresses: Sequence[int], args: list[Any]) -> None:
         """Tells a tensor that is replaced on every call, such as a growing cache, from another instance's weight."""
@@ -117,7 +110,7 @@ class Runner:
             if last is None or last[0] != address or last[1].expired():
                 self.replacements[slot] += last is not None and last[1].expired()
                 self.last_weights[slot] = address, compat.StorageWeakRef(args[slot].untyped_storage())
-        settled = [slot for slot in self.static if self.replacements[slot] <= _REPLACEMENTS]
+        settled = tuple(slot for slot in self.static if self.replacements[slot] <= _REPLACEMENTS)
         if len(settled) < len(self.static):
             self.static = settled  # older keys are longer, and so never match again
 
@@ -144,14 +137,9 @@ def _sizing(script: Script, kernels: Kernels, vetting: Vetting | None, sizes: tu
     return Sizing(script, dict(zip(script.symbols, sizes, strict=True)), kernels, vetting)
 
 
-def _uncaptured(sizing: Callable[[Any], Sizing], verify: bool, sizes: tuple[int, ...]) -> Routine:
-    return sizing(sizes).uncaptured(verified) if verify else sizing(sizes).uncaptured()
-
-
-def _run_with_names(routine: Routine, frame: list[Any]) -> None:
-    for name, group in itertools.groupby(zip(routine.names, routine.steps, strict=True), key=lambda entry: entry[0]):
-        with torch.profiler.record_function(name):
-            for _, (step, dead) in group:
-                step(frame)
-                for slot in dead:
-                    frame[slot] = None
+def _uncaptured(
+    sizing: Callable[..., Sizing], routine: Callable[..., Routine], verify: bool, sizes: tuple[int, ...], labelled: bool
+) -> Callable[[list[Any]], list[Any]]:
+    sized = sizing(sizes)
+    pieces = {f"piece{i}": verified(piece) if verify else piece.run for i, piece in sized.pieces.items()}
+    return routine(None, labelled).function(sized.names | pieces)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +65,19 @@ def conform(tensor: Any, layout: Layout, device: torch.device, origin: str) -> T
     return tensor
 
 
+class Check:
+    """`conform` for one place in a routine. Once a tensor has fitted, `passes` knows its like in a single C call."""
+
+    def __init__(self, layout: Layout, device: torch.device, origin: str) -> None:
+        self.layout, self.device, self.origin = layout, device, origin
+        self.passes: Callable[[Any], bool] = lambda value: False
+
+    def conform(self, value: Any) -> Tensor:
+        tensor = conform(value, self.layout, self.device, self.origin)
+        self.passes = compat.likeness_test(tensor)
+        return tensor
+
+
 def _as_traced(value: Any, layout: Layout, device: torch.device, origin: str) -> Tensor:
     """Some of ATen's attention ops leave out a result that they will not need, or keep a seed on the host."""
     if isinstance(value, Tensor) and value.dtype is layout.dtype and value.dim() == 0:
@@ -85,4 +98,23 @@ def _mismatch(value: Any, layout: Layout, device: torch.device, origin: str) -> 
 def holders(tensor: Tensor) -> int:
     """A number that grows with each reference to the tensor or to its memory."""
     storage = tensor.untyped_storage()
-    return sys.getrefcount(tensor) + sys.getrefcount(storage) + compat.storage_use_count(compat.storage_handle(storage))
+    return sys.getrefcount(tensor) + sys.getrefcount(storage) + compat.storage_uses(storage).value
+
+
+def _holders_of_argument(tensor: Tensor) -> tuple[int, int]:
+    return sys.getrefcount(tensor), holders(tensor)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether anything but the caller's one variable refers to the tensor or to its memory."""
+    if sys.getrefcount(tensor) == _ALONE[0] and compat.has_storage_to_itself(tensor):
+        return False
+    return holders(tensor) > _ALONE[1]
+
+
+def _count_alone() -> tuple[int, int]:
+    tensor = torch.empty(1, device="cpu")
+    return _holders_of_argument(tensor)
+
+
+_ALONE = _count_alone()  # how many references a call adds differs between versions of Python

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from fxpasses.counters import COUNTERS
 from fxpasses.errors import VerificationError
 from fxpasses.partition import op_name
 from fxpasses.runtime.script import Op, Script, Slot
-from fxpasses.runtime.sizing import Frame, SizedPiece, Step
+from fxpasses.runtime.sizing import SizedPiece
 from fxpasses.runtime.tensors import Layout
 from fxpasses.runtime.work import Memory, SizedCall
 
@@ -26,7 +27,7 @@ from fxpasses.runtime.work import Memory, SizedCall
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 2e-3}
 
 
-def verified(sized: SizedPiece) -> Step:
+def verified(sized: SizedPiece) -> Callable[[Sequence[Tensor]], None]:
     piece, work = sized.piece, sized.work
     written = frozenset().union(*(step.writes for step in piece.program.steps))
 
@@ -37,10 +38,11 @@ def verified(sized: SizedPiece) -> Step:
             else evaluate(view, work.symbols)
         )
 
-    def step(frame: Frame) -> None:
-        for root in piece.made:
-            frame[root].untyped_storage().fill_(0)  # as the ATen run does with `empty`
-        memory = sized.memory(frame)
+    def step(roots: Sequence[Tensor]) -> None:
+        memory = sized.memory(roots)
+        for buffer, (root, _) in memory.items():
+            if buffer.role == "output":
+                root.untyped_storage().fill_(0)  # as the ATen run does with `empty`
         copies = _with_written_inputs_copied(memory, written)
         effects: dict[str, deque[Any]] = {}
 

@@ -177,3 +177,19 @@ def test_compiled_optimizer_step(target, optimizer_type):
             take_step()
         same(list(model.parameters()), list(reference.parameters()), f"weights after step {step}")
     target.assert_replayed()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_with_dropout_keeps_its_seed_for_the_backward(cuda_target, dtype):
+    """The output is linear in v, so <output, grad> equals <v, v.grad> only if both passes drop the same weights."""
+
+    def fn(q, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, q, v, dropout_p=0.5)
+
+    compiled = cuda_target.compile(fn, fullgraph=True)
+    for _ in range(CALLS):
+        q, v = (torch.randn(2, 2, 32, 64, device="cuda", dtype=dtype, requires_grad=True) for _ in range(2))
+        output = compiled(q, v)
+        output.backward(output.detach())
+        same(output.float().square().sum(), (v.float() * v.grad.float()).sum(), rtol=2e-2)
+    cuda_target.assert_replayed()
