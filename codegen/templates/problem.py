@@ -38,7 +38,9 @@ class Problem:
         layout = " ".join(f"{name}={_describe(view)}" for name, view in operands.items() if view is not None)
         strides = [(hint(view.strides[1]), hint(view.strides[2])) for view in (a, b)]
         tf32 = tf32 and a.dtype == torch.float32
-        return cls(product.op, a.dtype, batch, m, n, k, symbolic, strides[0], strides[1], fused, tf32, layout, columns or n)
+        return cls(
+            product.op, a.dtype, batch, m, n, k, symbolic, strides[0], strides[1], fused, tf32, layout, columns or n
+        )
 
     @property
     def type_name(self) -> str:

@@ -98,7 +98,8 @@ class LookupTable:
         if not isinstance(entry, dict) or not isinstance(entry.get("template"), str):
             raise self._error(f'the entry {key!r} must be an object with a "template"')
         given = {name: int(v) if type(v) is float and v.is_integer() else v for name, v in entry.items()}
+        del given["template"]
         try:
-            return Entry(given.pop("template"), check_parameters(entry["template"], given))
+            return Entry(entry["template"], check_parameters(entry["template"], given))
         except TemplateError as error:
             raise self._error(f"in the entry {key!r}, {error}") from error
