@@ -269,7 +269,6 @@ def again(width):
     compile_and_check(width)
     show_work()
 
-torch.set_num_threads(1)
 torch.compile(lambda x: x + 1, backend="fxpasses", options={"interpret": True, "cache": False})(torch.ones(2))
 fxpasses.counters.COUNTERS.__init__()  # that only warmed the imports up
 crowd = [child(die_between_writing_and_renaming)] + [child(lambda: compile_and_check(6)) for _ in range(7)]
@@ -282,6 +281,7 @@ for width in (6, 7):
 @pytest.mark.slow
 def test_eight_processes_with_one_killed_leave_a_cache_that_works(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # CUDA does not survive a fork
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # nor do thread pools
     statuses, survivors, killed = map(json.loads, run_python("-c", COMPILE + CROWD).splitlines())
     assert statuses == [-9] + [0] * 7
     assert len(list(cache.info().path.glob("*-part"))) == 1
