@@ -17,6 +17,7 @@ from fxpasses.codegen.templates import Selector
 from fxpasses.devices import InterpreterBackend
 from fxpasses.runtime.work import SizedLaunch
 from tests.codegen import contract
+from tests.processes import run_python
 
 aten = torch.ops.aten
 INF, NAN = float("inf"), float("nan")

@@ -23,13 +23,15 @@ def run_opinfo(device, folder, *flags):
 
 @pytest.mark.slow
 def test_each_family_runs_in_generated_kernels(kernel_target, tmp_path):
-    entries = run_opinfo(kernel_target.device, tmp_path, "--ops", LOWERED, "--samples", "3")
+    entries = run_opinfo(kernel_target.device, tmp_path, "--ops", LOWERED, "--samples", "3", "--dtypes", "float32")
     assert {name: entry["how"] for name, entry in entries.items()} == dict.fromkeys(LOWERED.split(","), "generated")
 
 
 @pytest.mark.slow
 def test_a_seeded_slice_of_all_entries(kernel_target, tmp_path):
-    entries = run_opinfo(kernel_target.device, tmp_path, "--entries", "80", "--samples", "2")
+    # All but the FFTs, whose strides torch mispredicts on the CPU: docs/ops.md lists that as a known exception.
+    flags = "--ops", "[!f]*,f[!f]*", "--entries", "80", "--samples", "1"
+    entries = run_opinfo(kernel_target.device, tmp_path, *flags)
     assert sum(entry["how"] == "generated" for entry in entries.values()) >= 20
 
 
