@@ -18,7 +18,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import DEVICE, WRONG, Results, Row, Table, relative_error, serialize_inductor_tuning
+from benchmarks.harness import (
+    DEVICE,
+    WRONG,
+    Results,
+    Row,
+    Table,
+    relative_error,
+    serialize_inductor_tuning,
+    serialize_our_tuning,
+)
 from benchmarks.workers import CORES, Pool
 
 ROTATED_BYTES = 192 << 20  # three times the largest L2 cache of a Hopper card
@@ -68,6 +77,7 @@ def worker_stream() -> torch.cuda.Stream:
     import fxpasses  # noqa: F401  (a source tree has no entry point)
 
     serialize_inductor_tuning()
+    serialize_our_tuning()
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
     return torch.cuda.Stream()
 
@@ -139,14 +149,9 @@ def time_cases(
     """Yields each case, in order, with a row for each of its compilers."""
     jobs = [(case, compiler) for case, compilers in cases.items() for compiler in compilers]
     with Pool(compile_threads=max(1, CORES // min(args.jobs, len(jobs)))) as pool:
-        # Tuning times kernels as it compiles. Inductor's tuners take turns by a lock; ours has the GPU to itself.
-        together = deque(sorted((j for j in jobs if j[1] != "fxpasses-tuned"), key=lambda j: "tuned" not in j[1]))
-        alone = deque(job for job in jobs if job[1] == "fxpasses-tuned")
-        prepared = {
-            job: (worker, failure)
-            for queue, at_once in ((together, args.jobs), (alone, 1))
-            for job, worker, failure in pool.spread(prepare, queue, at_once, args.patience)
-        }
+        # Tuners take longest, since they take turns at the GPU, so they start first.
+        queue = deque(sorted(jobs, key=lambda job: job[1] != "inductor-tuned"))
+        prepared = {job: outcome for job, *outcome in pool.spread(prepare, queue, args.jobs, args.patience)}
         for case, compilers in cases.items():
             rows = {}
             for compiler in compilers:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import fcntl
+import functools
 import json
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -99,15 +100,25 @@ def reserved_mib() -> float:
     return torch.cuda.memory_reserved() / 2**20
 
 
-def serialize_inductor_tuning() -> None:
-    """Keeps Inductor's autotuners in different workers from timing kernels at the same moment."""
-    from torch._inductor.runtime.benchmarking import benchmarker
-
-    inner = benchmarker.benchmark_gpu
-
+def _in_turns(timer: Callable[..., Any]) -> Callable[..., Any]:
     def locked(*args: Any, **kwargs: Any) -> Any:
         with open(os.environ["TUNING_LOCK"], "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return inner(*args, **kwargs)
+            return timer(*args, **kwargs)
 
-    benchmarker.benchmark_gpu = locked
+    return locked
+
+
+@functools.cache
+def serialize_our_tuning() -> None:
+    from fxpasses.devices.cuda import CudaBackend
+
+    CudaBackend.seconds = _in_turns(CudaBackend.seconds)
+
+
+@functools.cache
+def serialize_inductor_tuning() -> None:
+    """Keeps autotuners in different workers from timing kernels at the same moment."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    benchmarker.benchmark_gpu = _in_turns(benchmarker.benchmark_gpu)

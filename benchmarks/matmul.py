@@ -97,7 +97,7 @@ def main() -> int:
     parser = make_parser(__doc__)
     add_jobs_option(parser)
     add_filter_option(parser)
-    parser.add_argument("--tuned", action="store_true", help="also time autotune=True, which tunes one case at a time")
+    parser.add_argument("--tuned", action="store_true", help="also time autotune=True")
     args = parser.parse_args()
     split_k, sweep = Comparison("split-k", "inductor-tuned"), Comparison("projections", "inductor")
     comparisons = dict.fromkeys(SPLIT_K, split_k) | dict.fromkeys(PROJECTIONS, sweep)

@@ -263,7 +263,7 @@ class _Writer:
         for store in stores:
             dtype = store.value.dtype
             value = out(store.value) + (".to(tl.uint8)" if dtype == torch.bool else "")
-            pointer = out.spread(out.address(store.buffer, dtype, store.index), store.index.axes, axes)
+            pointer = out.destination(store, axes)
             arguments = ", ".join(filter(None, [pointer, value, out.mask(axes, store.mask)]))
             lines.append(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulate else f"tl.store({arguments})")
         # Several threads may hold one element, and all must have read it before one of them writes it.

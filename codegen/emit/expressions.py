@@ -12,7 +12,7 @@ from fxpasses.codegen.emit import syntax
 from fxpasses.codegen.ir.index import Axis, Div, Index, Mod
 from fxpasses.codegen.ir.launch import Pointer
 from fxpasses.codegen.ir.node import Node
-from fxpasses.codegen.ir.program import Buffer, Dim, Kernel
+from fxpasses.codegen.ir.program import Buffer, Dim, Kernel, Store
 from fxpasses.codegen.ir.sizes import Size, factor, quotient
 from fxpasses.codegen.ir.values import TRUE, Apply, Below, Const, Indirect, Load, Position, Scalar, Value
 
@@ -58,13 +58,13 @@ class Expressions:
         axis = dim.axis
         self.dims[axis], self.names[axis] = dim, axis.name
         terms = [start] if start else []
-        if dim.place is not None:
+        if not self._is_scalar(axis):
             subscript = "" if self.rank == 1 else "[:, None]" if dim.place == 0 else "[None, :]"
             terms.append(f"tl.arange(0, {dim.block}){subscript}.to(INDEX)")
         if axis not in self._loop_axes:
             self._is_early.add(axis)
         lines = self._lines_for(axis)
-        lines.append(f"{axis.name} = {' + '.join(terms)}")
+        lines.append(f"{axis.name} = {' + '.join(terms) or 'tl.full([], 0, INDEX)'}")
         if self._is_ragged(axis):
             lines.append(f"{axis.name}_in = {axis.name} < {self.size(axis.extent)}")
 
@@ -89,6 +89,11 @@ class Expressions:
 
     # Shapes and masks
 
+    def _is_scalar(self, axis: Axis) -> bool:
+        """A program's only row is a scalar: as a tile, each thread would load what depends on it many times over."""
+        dim = self.dims[axis]
+        return dim.place is None or (self.rank, dim.place, dim.block) == (2, 0, 1)
+
     def _is_ragged(self, axis: Axis) -> bool:
         return quotient(axis.extent, self.dims[axis].block) is None
 
@@ -98,8 +103,15 @@ class Expressions:
 
     def spread(self, text: str, has: Set[Axis], needs: Set[Axis]) -> str:
         """Broadcasts an expression that varies along `has` to the tile of `needs`."""
-        missing = [axis for axis in needs - has if self.dims[axis].place is not None]
-        return f"tl.broadcast_to({text}, {self.shape(needs)})" if missing else text
+        complete = all(map(self._is_scalar, needs - has))
+        return text if complete else f"tl.broadcast_to({text}, {self.shape(needs)})"
+
+    def destination(self, store: Store, axes: Set[Axis]) -> str:
+        """The pointers of a store. They are a tile even if no axis is, since a reduction's result always is one."""
+        pointers = self.address(store.buffer, store.value.dtype, store.index)
+        if all(map(self._is_scalar, axes)):
+            return f"tl.broadcast_to({pointers}, {self.shape(axes)})"
+        return self.spread(pointers, store.index.axes, axes)
 
     def mask(self, axes: Iterable[Axis], condition: Value = TRUE) -> str:
         """Where the lanes of a tile exist, or "" if all do."""

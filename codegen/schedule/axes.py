@@ -69,6 +69,7 @@ def reduces_columns(kernel: Kernel) -> bool:
     votes = 0
     for load in kernel.loads:
         if kernel.row in load.axes and len(load.axes) > 1:
+            weight = hint(product(axis.extent for axis in load.axes))
             unit = [atom for atom, coefficient in load.index.terms if coefficient in (1, -1)]
-            votes += sum(-1 if kernel.row in atom.axes else 1 for atom in unit if atom.axes)
+            votes += sum(-weight if kernel.row in atom.axes else weight for atom in unit if atom.axes)
     return votes > 0
