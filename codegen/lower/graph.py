@@ -105,7 +105,7 @@ class _Lowering:
         return View(base.buffer, fake.dtype, sizes, strides, offset, fake.is_conj(), fake.is_neg())
 
     def by_rule(self, node: fx.Node, fake: Any, args: Any, kwargs: Any) -> Any:
-        rule = RULES.get(node.target)  # type: ignore[arg-type]
+        rule = RULES.get(node.target) if isinstance(node.target, compat.OpOverload) else None
         if rule is None:
             return NotImplemented
         in_place = compat.schema(node.target).is_mutable  # type: ignore[arg-type]

@@ -234,7 +234,7 @@ def _adaptive_pool_backward(rank: int, builder: Builder, out: View, grad: View, 
 
 
 for _rank in (2, 3):
-    for _name, _lower in {
+    _rules: dict[str, Callable[..., Any]] = {
         f"max_pool{_rank}d_with_indices": _max_pool,
         f"max_pool{_rank}d_with_indices_backward": _max_pool_backward,
         f"adaptive_max_pool{_rank}d": _adaptive_max_pool,
@@ -243,5 +243,6 @@ for _rank in (2, 3):
         f"avg_pool{_rank}d_backward": _avg_pool_backward,
         f"_adaptive_avg_pool{_rank}d": _adaptive_pool,
         f"_adaptive_avg_pool{_rank}d_backward": _adaptive_pool_backward,
-    }.items():
-        rule(getattr(aten, _name).default)(partial(_lower, _rank))  # type: ignore[arg-type]
+    }
+    for _name, _lower in _rules.items():
+        rule(getattr(aten, _name).default)(partial(_lower, _rank))
