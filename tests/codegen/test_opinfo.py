@@ -10,7 +10,7 @@ from tests.processes import run_python
 
 # One or two from each family of lowerings.
 LOWERED = (
-    "add,div.floor_rounding,where,cat,flip,constant_pad_nd,gather,index_put,scatter_add,sum,var,argmax,cumsum,"
+    "add,div.floor_rounding,where,cat,flip,constant_pad_nd,gather,index_add,scatter_add,sum,var,argmax,cumsum,"
     "log_softmax,nn.functional.layer_norm,nn.functional.cross_entropy,nn.functional.avg_pool2d"
 )
 
