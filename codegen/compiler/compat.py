@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,10 +16,25 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
+from triton.runtime.jit import JITCallable
 
 from fxpasses.codegen.emit import prelude
 
 _TensorHandle = interpreter.TensorHandle
+
+
+def _parse_one_at_a_time() -> None:
+    """Python 3.11's `ast.parse` keeps one depth count for all threads, and raises SystemError if two calls overlap."""
+    parse, lock = JITCallable.parse, threading.RLock()
+
+    def parse_alone(function: Any) -> Any:
+        with lock:
+            return parse(function)
+
+    JITCallable.parse = parse_alone
+
+
+_parse_one_at_a_time()
 
 
 def compile_for(

@@ -218,7 +218,7 @@ class _Writer:
             for load in (dot.left, dot.right):
                 if not isinstance(load, Load) or load.buffer.storage not in out.unchanging:
                     continue
-                sides = [out.dims[axis].place for axis in load.axes - {dot.axis} if out.dims[axis].place is not None]
+                sides = [place for axis in load.axes - {dot.axis} if (place := out.dims[axis].place) is not None]
                 step = _CACHE_LINE // load.dtype.itemsize
                 count = min(tiling.prefetch, hint(dot.axis.extent)) // step if type(dot.axis.extent) is int else 0
                 if len(sides) != 1 or load.index.stride(dot.axis) != 1 or not count:

@@ -41,8 +41,9 @@ def _launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target) -> 
     helpers, entry = ([], bodies[0]) if len(group) == 1 else _dispatch(bodies, [tiled.programs for tiled in group])
     ops = tuple(dict.fromkeys(op for tiled in group for op in tiled.kernel.ops))
     tiling = group[0].tiling
+    template, stages = (tiling.template, tiling.stages) if tiling else (None, 1)
     code = "\n\n".join([*helpers, _function("@NAME@", entry, ["pid = tl.program_id(0).to(INDEX)"])])
-    name = _name(tiling and tiling.template, ops, f"{code}{group[0].warps}{tiling and tiling.stages}{entry.parameters}")
+    name = _name(template, ops, f"{code}{group[0].warps}{stages}{entry.parameters}")
     header = [*textwrap.wrap(", ".join(ops), 110, initial_indent="# ", subsequent_indent="# ")]
     header += [
         "import triton",
@@ -54,8 +55,8 @@ def _launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target) -> 
         "\n".join(header) + "\n\n\n" + code.replace("@NAME@", name),
         tuple(kind for _, kind in entry.parameters),
         group[0].warps,
-        tiling.stages if tiling else 1,
-        tiling.template if tiling else None,
+        stages,
+        template,
         ops,
     )
     reads, writes = (frozenset().union(*sets) for sets in zip(*((t.reads, t.writes) for t in group), strict=True))

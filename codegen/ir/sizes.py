@@ -6,7 +6,7 @@ Nothing here adds a guard. A question about symbolic sizes is answered for all t
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -32,6 +32,19 @@ def size_of(value: Any) -> Size:
         for symbol, traced in hints.items()
     }
     return normal(expression.xreplace(renamed))
+
+
+def distance_of(value: Any, sizes: Sequence[Size]) -> Size:
+    """A stride or an offset in a tensor of these sizes.
+
+    torch builds them from max(1, size), which hides how they divide, and differs from size only if the tensor is empty.
+    """
+    distance = size_of(value)
+    if isinstance(distance, int):
+        return distance
+    maxima = [node for node in sympy.preorder_traversal(distance) if type(node).__name__ == "Max"]
+    plain = {node: size for node in maxima for size in sizes if set(map(normal, node.args)) == {1, size}}
+    return normal(distance.xreplace(plain))
 
 
 def normal(size: Size) -> Size:
@@ -77,7 +90,7 @@ def _compiled(size: sympy.Basic) -> Any:
 
 
 def show(size: Size) -> str:
-    return str(size) if type(size) is int else str(size.xreplace(_short_names(size)))
+    return str(size) if isinstance(size, int) else str(size.xreplace(_short_names(size)))
 
 
 def _short_names(size: Any) -> dict[sympy.Symbol, sympy.Symbol]:

@@ -32,6 +32,8 @@ Formula = Callable[[list[Index]], Value]
 MAX_DEPTH, MAX_LOADS = 48, 24
 # A formula that several ops use is stored if it does more than this.
 SHARED_OPS, SHARED_LOADS = 12, 1
+# A costly formula that is broadcast is stored, unless its reader is so small that a launch would cost more.
+REPEATS = 1 << 16
 _CHEAP = frozenset("cast add sub mul max min abs and or xor lt le eq ne where after rsqrt sqrt div".split())
 
 
@@ -59,7 +61,7 @@ class Builder:
         if view.numel == 0:
             return const(0, view.dtype)  # only a masked read or a bad index can ask for this
         kernel = self._formulas.get(view.buffer)
-        if kernel is not None and self._iterations > 2 * hint(kernel.numel) and _is_costly(kernel):
+        if kernel is not None and self._iterations > max(2 * hint(kernel.numel), REPEATS) and _is_costly(kernel):
             self.store(view)  # or each of its elements would be computed many times
             kernel = self._formulas.get(view.buffer)
         if kernel is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import fx
 from fxpasses.codegen import compat
 from fxpasses.codegen.errors import CompileError
 from fxpasses.codegen.ir.program import Buffer, Call, Program, Role, View, leaves, map_leaves, span
-from fxpasses.codegen.ir.sizes import hint, normal, quotient, size_of
+from fxpasses.codegen.ir.sizes import distance_of, hint, normal, quotient, size_of
 from fxpasses.codegen.ir.values import DTYPES
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import RULES, aten
@@ -46,6 +47,7 @@ class _Lowering:
         self.values: dict[fx.Node, Any] = {}
         self.inputs: list[View | None] = []
         self.outputs: tuple[Any, ...] = ()
+        self.whole_sizes: dict[Buffer, tuple[Any, ...]] = {}
         self.first_input: dict[int, Buffer] = {}
         self.readers, self.wanted_whole = _count_readers(graph)
 
@@ -84,7 +86,9 @@ class _Lowering:
     def fresh(self, fake: Any, role: Role) -> Any:
         if not isinstance(fake, torch.Tensor):
             return None
-        view = self.builder.allocate(_sizes(fake.shape), fake.dtype, _sizes(fake.stride()), role)
+        sizes = _sizes(fake.shape)
+        view = self.builder.allocate(sizes, fake.dtype, [distance_of(n, sizes) for n in fake.stride()], role)
+        self.whole_sizes[view.buffer] = sizes
         return replace(view, conjugated=fake.is_conj(), negated=fake.is_neg())
 
     def input(self, fake: torch.Tensor) -> View:
@@ -97,11 +101,12 @@ class _Lowering:
         """Any view op at all: torch has already worked out its sizes and strides."""
         if fake.dtype != base.dtype:
             self.builder.prepare_write(base)  # its formula and its store are no longer of the type that is read
-        start = normal((base.offset - size_of(source.storage_offset())) * base.dtype.itemsize)
+        distance = partial(distance_of, sizes=self.whole_sizes.get(base.buffer, ()))
+        start = normal((base.offset - distance(source.storage_offset())) * base.dtype.itemsize)
         whole = quotient(start, fake.dtype.itemsize)
         shift = compat.floor_div(start, fake.dtype.itemsize) if whole is None else whole
-        offset = normal(shift + size_of(fake.storage_offset()))
-        sizes, strides = _sizes(fake.shape), _sizes(fake.stride())
+        offset = normal(shift + distance(fake.storage_offset()))
+        sizes, strides = _sizes(fake.shape), tuple(map(distance, fake.stride()))
         return View(base.buffer, fake.dtype, sizes, strides, offset, fake.is_conj(), fake.is_neg())
 
     def by_rule(self, node: fx.Node, fake: Any, args: Any, kwargs: Any) -> Any:

@@ -147,7 +147,8 @@ class _Fusion:
         if not self.first_try(how, first, second):
             return False
         start, end = self.steps.index(first), self.steps.index(second)
-        free, waiting = [], []  # the steps between the two, by whether they need the first
+        free: list[Any] = []  # the steps between the two, by whether they need the first
+        waiting: list[Any] = []
         for step in self.steps[start + 1 : end]:
             needs = conflicts(first, step) or any(conflicts(other, step) for other in waiting)
             if needs and conflicts(step, second):

@@ -28,7 +28,7 @@ class CudaBackend(DeviceBackend):
         self.thread = threading.local()
 
     def target(self, device: torch.device) -> Target:
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         if torch.version.cuda is None or card.major < 8:
             raise DeviceError(
                 f"fxpasses needs an NVIDIA GPU of compute capability 8.0 or later, and {card.name} is none"
@@ -38,7 +38,7 @@ class CudaBackend(DeviceBackend):
         return Target("cuda", card.name, *sizes, dependent_launch=card.major >= 9, scalar_reciprocal=True, tf32=tf32)
 
     def compile(self, source: Source, variant: Variant, device: torch.device) -> Binary:
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         binary = compile_binary(source, variant, ("cuda", 10 * card.major + card.minor, card.warp_size))
         if binary.shared_memory > card.shared_memory_per_block_optin:
             raise CompileError(

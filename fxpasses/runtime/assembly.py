@@ -103,7 +103,8 @@ class _Assembly:
             if node.op == "get_attr":
                 values[node] = Slot(self.slot_of(operator.attrgetter(node.target)(module)))
             elif node.op == "call_module":
-                self.partition, inner = node.target, module.get_submodule(node.target)
+                inner: Any = module.get_submodule(node.target)
+                self.partition = node.target
                 values[node] = (
                     self.piece(inner, args) if node.target in self.programs else self.run(inner, args, node.target)
                 )

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo import guards  # type: ignore[attr-defined]
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import profiler
 from torch.multiprocessing.reductions import StorageWeakRef
 
 __all__ = ["StorageWeakRef"]
+
+guards: Any = torch._C._dynamo.guards
 
 # reinterpret(tensor, sizes, strides, extra_offset): another tensor on the same storage, with no dispatch.
 reinterpret = guards._reinterpret_tensor

@@ -42,7 +42,7 @@ def verified(sized: SizedPiece) -> Callable[[Sequence[Tensor]], None]:
         memory = sized.memory(roots)
         for buffer, (root, _) in memory.items():
             if buffer.role == "output":
-                root.untyped_storage().fill_(0)  # as the ATen run does with `empty`
+                _zero(root)  # as the ATen run does with `empty`
         copies = _with_written_inputs_copied(memory, written)
         effects: dict[str, deque[Any]] = {}
 
@@ -72,6 +72,11 @@ def verified(sized: SizedPiece) -> Callable[[Sequence[Tensor]], None]:
                 )
 
     return step
+
+
+def _zero(tensor: Tensor) -> None:
+    """Clears all of its memory, gaps included."""
+    tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).zero_()
 
 
 def _with_written_inputs_copied(memory: Memory, written: frozenset[Buffer]) -> Memory:
@@ -105,7 +110,7 @@ def _run_with_aten(script: Script, inputs: list[Any], effects: dict[str, deque[A
         else:
             frame[op.result] = op.target(*args, **kwargs)
             if name.startswith("aten::") and "empty" in name:
-                frame[op.result].untyped_storage().fill_(0)
+                _zero(frame[op.result])
     return [frame[slot] for slot in script.results]
 
 

@@ -144,8 +144,8 @@ class Work:
         """For each step of a graph, the fewest earlier steps that it must wait for."""
         waits = predecessors(self.program.steps)
         for earlier, later in self.scratch.heirs:
-            for step in self.users[later]:
-                waits[step].update(self.users[earlier])
+            for user in self.users[later]:
+                waits[user].update(self.users[earlier])
         # Library calls share workspaces and take over each other's freed results, so they run in order.
         pending: set[int] = set()
         for i, step in enumerate(self.steps):

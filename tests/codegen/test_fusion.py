@@ -93,3 +93,21 @@ def test_a_refusal_gives_its_reason():
     assert isinstance(merging.merge(copy(between, x, i.index), back), Kernel)
     refusal = merging.merge(copy(between, x, i.index * -1 + 63), back)
     assert refusal == "one program would read an element that another writes"
+
+
+def test_halves_of_a_symbolic_dimension_fuse(kernel_target):
+    def gated(x):
+        gate, up = x.chunk(2, -1)
+        return torch.nn.functional.silu(gate) * up
+
+    report = kernel_target.explain(gated, dynamic=True)(torch.randn(4, 64, device=kernel_target.device))
+    assert len(report.kernels) == 1
+
+
+def test_a_maximum_in_the_users_own_offset_is_kept(kernel_target):
+    def tail(x, n):
+        return x[:, torch.sym_max(1, n) :].sin()
+
+    compiled, x = kernel_target.compile(tail, dynamic=True), torch.randn(3, 9, device=kernel_target.device)
+    for n in (4, 3, 0, -2):
+        torch.testing.assert_close(compiled(x, n), tail(x, n))

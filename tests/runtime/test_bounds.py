@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fxpasses.runtime.loans import Lender
+from fxpasses.runtime.replay import Replay
 from tests.comparing import same
 from tests.runtime.custom_ops import HOST, MIX, mix, mixed
 
@@ -175,3 +177,17 @@ def test_independent_branches_and_dependent_kernels_keep_their_order(kernel_targ
     inputs = torch.randn(5, 8, width, device=kernel_target.device)
     same([compiled(x, weights) for x in inputs], [fn(x, weights) for x in inputs], atol=1e-4)
     kernel_target.assert_replayed()
+
+
+def test_a_settled_call_takes_no_slow_path(kernel_target, monkeypatch):
+    """The routine counts references inline. Were its sum to differ from the loan's own, every call would renew."""
+    compiled = kernel_target.compile(observed_chain, split_ops=["cases::observe"], fullgraph=True)
+    x = torch.randn(256, device=kernel_target.device)
+    HOST["addresses"] = []
+    for _ in range(3):
+        compiled(x)
+    renewals = []
+    monkeypatch.setattr(Replay, "renew", lambda *args: renewals.append(args))
+    monkeypatch.setattr(Lender, "lend", lambda *args: renewals.append(args))
+    same(compiled(x), observed_chain(x))
+    assert not renewals
