@@ -22,7 +22,8 @@ from fxpasses import viz
 from fxpasses.errors import FxpassesError
 from fxpasses.registration import register_backend
 from fxpasses.viz.scene import DETAILS
-from fxpasses.viz.text import plural, size, visible
+from fxpasses.viz.text import visible
+from fxpasses.wording import format_bytes, plural
 
 OK, CHECK_FAILED, ERROR = 0, 1, 2
 
@@ -139,9 +140,11 @@ def _cache(args: argparse.Namespace) -> int:
     info = cache.info()
     if args.action == "clear":
         cache.clear()
-        print(f"Removed {size(info.bytes)} from {info.path}")
+        print(f"Removed {format_bytes(info.bytes)} from {info.path}")
     else:
-        print(f"path     {info.path}\nentries  {info.entries}\nsize     {size(info.bytes)} of {size(info.limit)}")
+        print(
+            f"path     {info.path}\nentries  {info.entries}\nsize     {format_bytes(info.bytes)} of {format_bytes(info.limit)}"
+        )
     return OK
 
 

@@ -24,8 +24,8 @@ MAY_IMPORT = {
     "codegen.compiler": CODEGEN_BASE | {"codegen.emit.prelude"},  # the helpers that kernels call
     "cache": {"errors"},
     "record": set(),
-    "viz": {"errors", "record"},
-    "partition": {"errors", "viz"},  # a plan draws itself in a notebook
+    "viz": {"errors", "record", "wording"},
+    "partition": {"errors", "viz", "wording"},  # a plan draws itself in a notebook
     "frontend": {"errors", "cache", "partition"},
     "devices": {"errors", "codegen.compiler"} | CODEGEN_BASE,
     "runtime": {"errors", "cache", "counters", "progress", "options", "partition", "frontend", "codegen", "devices"},

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from fxpasses.record import PartitionCode, StepInfo
 from fxpasses.viz.graphs import Graph
-from fxpasses.viz.text import clip, plural, short_op, size, tally, times, value_type, visible
+from fxpasses.viz.text import clip, short_op, tally, times, value_type, visible
+from fxpasses.wording import format_bytes, plural
 
 if TYPE_CHECKING:
     from fxpasses.partition.plan import NodeInfo, Partition, Reason, ValueInfo
@@ -131,13 +132,13 @@ def crossings(items: Iterable[Crossing]) -> Label:
         lines.append(
             (
                 Span(times(clip(text, 40), counts[kind]), "small"),
-                Span(size(nbytes[kind]) if nbytes[kind] else "", "muted"),
+                Span(format_bytes(nbytes[kind]) if nbytes[kind] else "", "muted"),
                 Span("mutated" if mutated else "", "mutated"),
                 Span("copied" if copied else "", "copied"),
             )
         )
     if rest := kinds[len(shown) :]:
-        more = f"and {sum(counts[kind] for kind in rest)} more, {size(sum(nbytes[kind] for kind in rest))}"
+        more = f"and {sum(counts[kind] for kind in rest)} more, {format_bytes(sum(nbytes[kind] for kind in rest))}"
         copies = sum(counts[kind] for kind in rest if kind[2])
         lines.append((Span(more, "muted"), Span(f"{copies} copied" if copies else "", "copied")))
     return tuple(lines)
@@ -147,7 +148,7 @@ def note(words: str, items: Sequence[Crossing]) -> Label:
     """Crossings in one line."""
     types = tally((value_type(item.value) for item in items), 32)
     flags = [Span(flag, flag) for flag in ("mutated", "copied") if any(getattr(item, flag) for item in items)]
-    total = size(sum(item.value.nbytes for item in items))
+    total = format_bytes(sum(item.value.nbytes for item in items))
     return ((Span(words, "muted"), Span(clip(types, 40), "small"), Span(total, "muted"), *flags),)
 
 
@@ -164,7 +165,7 @@ def _weights(partition: Partition) -> list[str]:
     weights = [value for value in partition.inputs if value.is_weight]
     read, written = [v for v in weights if not v.mutated], [v for v in weights if v.mutated]
     return [
-        f"{verb}{plural(len(values), noun)}, {size(sum(v.nbytes for v in values))}"
+        f"{verb}{plural(len(values), noun)}, {format_bytes(sum(v.nbytes for v in values))}"
         for verb, noun, values in (("", "weight", read), ("mutates ", "buffer", written))
         if values
     ]

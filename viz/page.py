@@ -15,7 +15,8 @@ from fxpasses.viz import layout
 from fxpasses.viz.graphs import DiagramError, Graph
 from fxpasses.viz.scene import Scene, build_scene, fold_partitions, panel_id
 from fxpasses.viz.summary import Table, headline, summarize, tables
-from fxpasses.viz.text import plural, short_op, size, tally, times, value_type, visible
+from fxpasses.viz.text import short_op, tally, times, value_type, visible
+from fxpasses.wording import format_bytes, plural
 
 
 def page(graphs: Sequence[Graph], scene: Scene) -> str:
@@ -118,7 +119,9 @@ def _panels(graph: Graph, number: int) -> Iterator[str]:
             for value in values:
                 copied = code is not None and value.name in code.copied
                 flags = {"weight": value.is_weight, "mutated": value.mutated, "copied": copied}
-                rows.append((value.name, value_type(value), size(value.nbytes), ", ".join(filter(flags.get, flags))))
+                rows.append(
+                    (value.name, value_type(value), format_bytes(value.nbytes), ", ".join(filter(flags.get, flags)))
+                )
             parts.append(_table(Table(title, ("name", "type", "size", ""), rows)))
         ops = [(node.name, node.op, node.module or "", node.source or "") for node in partition.nodes]
         parts.append(_table(Table("Ops", ("name", "op", "module", "source"), ops)))

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fxpasses.viz.graphs import Graph, distinct_kernels
-from fxpasses.viz.text import clip, plural, short_op, size, tally, times, visible
+from fxpasses.viz.text import clip, short_op, tally, times, visible
+from fxpasses.wording import format_bytes, plural
 
 _MAX_ROWS = 12  # of a list in a terminal; the JSON and the page have them all
 
@@ -61,7 +62,7 @@ def headline(summary: dict[str, Any]) -> str:
         parts += [
             plural(len(summary["kernels"]), "distinct kernel"),
             plural(sum(summary["library_calls"].values()), "library call"),
-            f"{size(summary['bytes_copied'])} copied a call",
+            f"{format_bytes(summary['bytes_copied'])} copied a call",
         ]
     return ", ".join(parts)
 
@@ -70,7 +71,12 @@ def tables(summary: dict[str, Any]) -> list[Table]:
     """All but the cuts, whose long sentences do not suit columns. Empty tables are left out."""
     counted = ("partitions", "distinct", "cuts", "kernel_launches", "library_calls")
     graphs = [
-        (f"{number}. {graph['kind']}", graph["device"], *(graph[key] for key in counted), size(graph["bytes_copied"]))
+        (
+            f"{number}. {graph['kind']}",
+            graph["device"],
+            *(graph[key] for key in counted),
+            format_bytes(graph["bytes_copied"]),
+        )
         for number, graph in enumerate(summary["graphs"], 1)
         if graph["kind"]
     ]

@@ -55,7 +55,7 @@ class Axis(Atom):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Div(Atom):
+class _Division(Atom):
     of: Index
     by: Size
 
@@ -63,6 +63,8 @@ class Div(Atom):
     def children(self) -> tuple[Node, ...]:
         return (self.of,)
 
+
+class Div(_Division):
     def rebuild(self, *children: Any) -> Index:
         return children[0] // self.by
 
@@ -87,15 +89,7 @@ class Div(Atom):
         return f"({self.of}) // ({show(self.by)})"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Mod(Atom):
-    of: Index
-    by: Size
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.of,)
-
+class Mod(_Division):
     def rebuild(self, *children: Any) -> Index:
         return children[0] % self.by
 

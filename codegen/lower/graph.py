@@ -21,6 +21,10 @@ from fxpasses.codegen.lower.rules import RULES, aten
 from fxpasses.codegen.target import Target
 
 _UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
+_SCATTERS = {
+    *(aten.index_put.default, aten._unsafe_index_put.default, aten.index_add.default, aten.index_copy.default),
+    *(aten.scatter.src, aten.scatter.value, aten.scatter_add.default),
+}
 _SMALL_BYTES = 1 << 20
 
 
@@ -123,7 +127,20 @@ class _Lowering:
             return NotImplemented
         if all(view.numel == 0 for view in leaves(out) if view is not None):
             return out
-        return NotImplemented if rule(self.builder, out, *args, **kwargs) is NotImplemented else out
+        # A scatter may refuse to work in place, which it does before it has changed anything.
+        for destination in [args[0], out] if self.may_overwrite_base(node, args, out) else [out]:
+            if rule(self.builder, destination, *args, **kwargs) is not NotImplemented:
+                return destination
+        return NotImplemented
+
+    def may_overwrite_base(self, node: fx.Node, args: Any, out: Any) -> bool:
+        """Whether this is a scatter into a stored tensor of ours that nothing else reads."""
+        if node.target not in _SCATTERS:
+            return False
+        source, base = node.all_input_nodes[0], args[0]
+        made_here = source.target in RULES and not compat.schema(source.target).is_mutable  # type: ignore[arg-type]
+        alone = made_here and self.readers[source] == 1 and base.buffer.role == "scratch"
+        return alone and not self.builder.is_pending(base) and replace(base, buffer=out.buffer) == out
 
     def library_call(self, node: fx.Node, fake: Any, args: Any, kwargs: Any) -> Any:
         target = node.target

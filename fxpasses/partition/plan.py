@@ -6,6 +6,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fxpasses.wording import format_bytes, plural
+
 JSON_VERSION = 1
 
 
@@ -122,8 +124,8 @@ class Plan:
         distinct = len({p.fingerprint for p in capturable})
         cuts = sum(p.is_cut for p in self.partitions)
         lines = [
-            f"{_count(len(capturable), 'capturable partition')} ({distinct} distinct) "
-            f"and {_count(cuts, 'cut')} on {self.device}"
+            f"{plural(len(capturable), 'capturable partition')} ({distinct} distinct) "
+            f"and {plural(cuts, 'cut')} on {self.device}"
         ]
         rows = [("partition", "nodes", "in", "out", "fingerprint, or why it is not captured")]
         for p in self.partitions:
@@ -142,18 +144,6 @@ class Plan:
         from fxpasses.viz import notebook  # only here, so that partitioning never needs Graphviz
 
         return notebook(self)
-
-
-def format_bytes(count: int) -> str:
-    """As "512 B" or "1.5 MiB"."""
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _read_values(items: list[dict[str, Any]]) -> tuple[ValueInfo, ...]:

@@ -12,7 +12,7 @@ from itertools import accumulate
 
 from fxpasses.partition.dataflow import GRAPH_INPUT, Dataflow, Step
 from fxpasses.partition.placement import place
-from fxpasses.partition.plan import format_bytes
+from fxpasses.wording import format_bytes
 
 # Reordering may raise the estimated peak by this share, or by this many bytes, whichever is more.
 MEMORY_SHARE = 0.10

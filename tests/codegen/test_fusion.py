@@ -111,3 +111,21 @@ def test_a_maximum_in_the_users_own_offset_is_kept(kernel_target):
     compiled, x = kernel_target.compile(tail, dynamic=True), torch.randn(3, 9, device=kernel_target.device)
     for n in (4, 3, 0, -2):
         torch.testing.assert_close(compiled(x, n), tail(x, n))
+
+
+def test_scatters_into_a_dead_tensor_copy_nothing(kernel_target):
+    def twice(x, w, rows, new):
+        return (x @ w).index_add(0, rows, new).index_add(0, rows, new * 2)
+
+    def still_read(x, w, rows, new):
+        product = x @ w
+        return product.index_add(0, rows, new) + product
+
+    device = kernel_target.device
+    args = [torch.randn(8, 8, device=device) for _ in range(2)]
+    args += [torch.tensor([1, 5], device=device), torch.randn(2, 8, device=device)]
+    (graph,) = kernel_target.explain(twice, options={"templates": ["aten"]})(*args).graphs
+    (code,) = graph.code.values()
+    assert len(code.steps) == 3, "the product and two scatters"
+    for fn in (twice, still_read):
+        torch.testing.assert_close(kernel_target.compile(fn)(*args), fn(*args), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,13 @@
+"""How plans, reports and diagrams write amounts."""
+
+
+def format_bytes(count: int) -> str:
+    """As "512 B" or "1.5 MiB"."""
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
