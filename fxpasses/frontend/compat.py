@@ -15,11 +15,12 @@ from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import config as aot_config
-from torch._functorch._aot_autograd import autograd_cache, descriptors
+from torch._functorch import partitioners
+from torch._functorch._aot_autograd import autograd_cache, descriptors, runtime_wrappers
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import OutputType, SerializableAOTDispatchCompiler
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
+from torch._functorch.partitioners import must_recompute
 from torch._guards import TracingContext
 from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2, get_mutable_args
 from torch._higher_order_ops.effects import _get_effect as effect_of
@@ -31,6 +32,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.fx.node import _side_effectful_functions
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -49,7 +51,7 @@ __all__ = [
     "flatten_graph_inputs",
     "get_mutable_args",
     "is_dense",
-    "min_cut_rematerialization_partition",
+    "is_sym_node",
     "must_recompute",
     "python_dispatcher",
     "tag_activation_checkpoint",
@@ -249,6 +251,23 @@ def pin_to_its_pass(node: fx.Node) -> None:
         node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
 
 
+def is_saved_unchecked(node: fx.Node) -> bool:
+    """Whether an autograd.Function kept the tensor on its context, where eager lets it be written."""
+    return bool(node.meta.get("saved_tensor_with_no_vc_check"))
+
+
+def min_cut_partition(
+    joint: fx.GraphModule, inputs: Any, revise: Callable[[list[fx.Node]], list[fx.Node]], **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Torch's forward and backward, with `revise` having the last word on which nodes are saved."""
+    choose = partitioners.choose_saved_values_set  # Dynamo's lock keeps other compilations out meanwhile
+    partitioners.choose_saved_values_set = lambda *args, **named: revise(choose(*args, **named))
+    try:
+        return partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
+    finally:
+        partitioners.choose_saved_values_set = choose
+
+
 def _metadata() -> Any:
     return TracingContext.get().fw_metadata
 
@@ -268,7 +287,7 @@ def outputs_rebuilt_from_inputs() -> frozenset[int]:
 
 
 def direct_call_writes() -> tuple[int, ...] | None:
-    """The inputs that the inference graph being compiled writes, or None if it needs AOTAutograd's wrappers."""
+    """The inputs that the graph being compiled writes, or None if it needs AOTAutograd's wrappers."""
     meta = _metadata()
     needs_wrappers = (
         TracingContext.get().fakify_first_call
@@ -287,8 +306,79 @@ def takes_arguments_as_given(graph: fx.Graph, count: int) -> bool:
     """Whether AOTAutograd neither merged, unpacked nor added inputs, and wraps no output in a subclass."""
     inputs = [node.meta.get("desc") for node in graph.find_nodes(op="placeholder")]
     outputs = graph.output_node().meta.get("desc", [None])
-    plain_outputs = all(isinstance(output, descriptors.PlainAOTOutput) for output in outputs)
+    kinds = descriptors.PlainAOTOutput, descriptors.SavedForBackwardsAOTOutput
+    plain_outputs = all(isinstance(output, kinds) for output in outputs)
     return plain_outputs and inputs == [descriptors.PlainAOTInput(i) for i in range(count)]
+
+
+# AOTAutograd's autograd.Function, of which each training graph has its own. Its two methods look at every saved
+# tensor several times a call. They are replaced in the class itself, which compiled autograd goes on recognizing.
+
+functorch_is_active = torch._C._are_functorch_transforms_active
+
+
+def streamlined_apply(args: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., Any] | None:
+    """The bare `apply` of the Function that made `outputs` of `args`, or None if it needs its wrappers.
+
+    The graph must be one that `takes_arguments_as_given` and `direct_call_writes` accepted.
+    """
+    ctx: Any = next((x.grad_fn for x in outputs if isinstance(x, torch.Tensor) and x.grad_fn), None)
+    if not hasattr(ctx, "_forward_cls") or not all(map(_is_plain_argument, args)):
+        return None
+    if ctx.needs_input_grad != tuple(getattr(x, "requires_grad", False) for x in args):
+        return None  # the wrappers detach an input that gets no gradient
+    function, meta = ctx._forward_cls, ctx._forward_cls.metadata
+    if not (meta.num_tensors_saved_with_no_vc_check or meta.num_opaque_objects_saved_for_bw):
+        if not (meta.num_unsafe_view_outputs or meta.dynamic_saved_tensors_idxs):
+            function.forward = staticmethod(_lean_forward(function))
+        if not hasattr(function, "_bwd_fn"):  # later versions generate a lean one themselves
+            function.backward = staticmethod(_lean_backward(function))
+    return super(torch.autograd.Function, function).apply
+
+
+def _is_plain_argument(x: Any) -> bool:
+    if isinstance(x, torch.Tensor):
+        return not torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return isinstance(x, (int, float))
+
+
+def _lean_forward(function: Any) -> Callable[..., Any]:
+    meta, compiled = function.metadata, function.compiled_fw
+    count, tensors = meta.num_forward_returns, meta.tensors_saved_for_backwards_with_vc_check_slice
+    sizes = meta.symints_saved_for_backwards_slice
+    constant = [
+        i for i, x in enumerate(meta.output_info) if issubclass(x.raw_type, torch.Tensor) and not x.requires_grad
+    ]
+    note_streams = getattr(runtime_wrappers, "_snapshot_external_objects", None)
+    without_autocast = torch._C._DisableAutocast
+
+    def forward(ctx: Any, *args: Any) -> tuple[Any, ...]:
+        with without_autocast():  # the graph has its casts already
+            results = compiled(list(args))
+        # A view holds its base. Were that an output, it would hold `ctx`, and nothing could free the three.
+        ctx.save_for_backward(*[x.detach() if x._is_view() else x for x in results[tensors]])
+        ctx.symints, ctx.opaque_objects, ctx._tensors_no_vc_check = results[sizes], [], []
+        if constant:
+            ctx.mark_non_differentiable(*[results[i] for i in constant])
+        ctx._materialize_non_diff_grads = False
+        if note_streams:
+            note_streams(ctx)
+        return tuple(results[:count])
+
+    return forward
+
+
+def _lean_backward(function: Any) -> Callable[..., Any]:
+    meta, general, run = function.metadata, function.backward, function._backward_impl
+    prologue: Any = runtime_wrappers._backward_prologue_functional
+
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():  # create_graph=True
+            return general(ctx, *grads)
+        # Given no saved values to walk through, the prologue only checks the modes and lays out the tangents.
+        return tuple(run(ctx, [*ctx.symints, *ctx.saved_tensors, *prologue((), (), (), meta, None, *grads)]))
+
+    return backward
 
 
 # AOTAutogradCache. Torch builds an entry and rebuilds a function from it. The key and the storage are ours: its

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from fxpasses.errors import OpNameError
 from fxpasses.frontend import compat, nodes
 from fxpasses.frontend.compat import OpOverload
+from fxpasses.frontend.saved import bases_of
 
 if TYPE_CHECKING:
     from fxpasses.partition import CutSet
@@ -63,7 +64,8 @@ def split_joint_graph(
     if first is not None and tangents:
         marker = nodes.Builder(first).add(_start_of_backward, tangents, {}, None)
         marker.meta["partitioner_tag"] = first.meta["partitioner_tag"]
-    forward, backward = compat.min_cut_rematerialization_partition(joint, inputs, **options)
+    revise = functools.partial(bases_of, joint=joint.graph, user_outputs=options["num_fwd_outputs"], cuts=cuts)
+    forward, backward = compat.min_cut_partition(joint, inputs, revise, **options)
     for marker in backward.graph.find_nodes(op="call_function", target=_start_of_backward):
         backward.graph.erase_node(marker)
         backward.recompile()

@@ -78,12 +78,16 @@ def trace(
             raise entries.error
         if entries.loaded and stages.first is None:
             stages.first, stages.direct_writes = entries.loaded[0], entries.direct_writes
+            stages.trains = len(entries.loaded) > 1
             with compat.unset_fake_temporarily():
                 for compiled in entries.loaded:
                     cache.on_load(compiled)
-    # Dynamo guards on these two modes, which the wrappers would switch off around each call.
-    plain = isinstance(gm, fx.GraphModule) and not torch.is_grad_enabled() and not compat.autocast_dtypes()
-    if stages.first is None or stages.direct_writes is None or not plain:
+    if stages.first is None or stages.direct_writes is None or not isinstance(gm, fx.GraphModule):
+        return wrapped
+    # Dynamo guards on grad mode and autocast, which the wrappers would set around each call.
+    if stages.trains:
+        return _direct_training(wrapped, stages.direct_writes) if torch.is_grad_enabled() else wrapped
+    if torch.is_grad_enabled() or compat.autocast_dtypes():
         return wrapped
     return _direct_call(stages.first, stages.direct_writes)
 
@@ -96,6 +100,27 @@ def _direct_call(compiled: Compiled, written: tuple[int, ...]) -> Callable[..., 
         if written:  # autograd must learn of writes that kernels make behind its back
             increment_version([args[i] for i in written])
         return compiled(list(args))
+
+    return call
+
+
+def _direct_training(wrapped: Callable[..., Any], written: tuple[int, ...]) -> Callable[..., Any]:
+    """The same for training. The first call goes through the wrappers, and shows the autograd.Function inside them."""
+    increment_version = torch.autograd.graph.increment_version
+    apply: Callable[..., Any] | None = None
+    is_first = True
+
+    def call(*args: Any) -> Any:
+        nonlocal apply, is_first
+        if apply is None or compat.functorch_is_active():
+            outputs = wrapped(*args)
+            if is_first:
+                is_first = False
+                apply = compat.streamlined_apply(args, outputs)
+            return outputs
+        if written:
+            increment_version([args[i] for i in written])
+        return apply(*args)
 
     return call
 
@@ -113,6 +138,7 @@ class _Stages:
     saved: frozenset[str] = frozenset()
     saved_static: frozenset[str] = frozenset()
     first: Compiled | None = None
+    trains: bool = False
     direct_writes: tuple[int, ...] | None = None
 
     def split(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -126,7 +152,7 @@ class _Stages:
         graph = self._describe_backward(gm) if kind == "backward" else self._describe_forward(gm, kind)
         for i, node in enumerate(gm.graph.find_nodes(op="placeholder")):
             node.meta = {**node.meta, "static": i in graph.static_inputs}  # the two passes share the old dict
-        if kind == "inference" and compat.takes_arguments_as_given(gm.graph, self.argument_count):
+        if kind != "backward" and compat.takes_arguments_as_given(gm.graph, self.argument_count):
             self.direct_writes = compat.direct_call_writes()
         if self.entries:
             self.entries.inspect(gm)
@@ -134,7 +160,7 @@ class _Stages:
         with compat.unset_fake_temporarily():
             compiled = self.compile_graph(graph)
         if kind != "backward":
-            self.first = compiled
+            self.first, self.trains = compiled, kind == "forward"
         receipt = compat.Receipt(self.entries, compiled) if self.entries else None
         return compat.boxed(compiled, backward=kind == "backward", receipt=receipt)
 

@@ -1,0 +1,41 @@
+"""Save a view's base for the backward, and let the backward take the view again.
+
+A view inside a graph costs nothing, while one that crosses to the backward is a new tensor object on every call.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, fx
+
+from fxpasses.frontend import compat, nodes
+from fxpasses.frontend.nodes import aten, storages, value
+
+if TYPE_CHECKING:
+    from fxpasses.partition import CutSet
+
+
+def bases_of(saved: list[fx.Node], joint: fx.Graph, user_outputs: int, cuts: CutSet) -> list[fx.Node]:
+    """What to save in the place of `saved`: each base once, and the sizes that its views take."""
+    outputs: Any = joint.output_node().args[0]
+    # A write to these must be noticed through the very tensor that eager would have saved.
+    exposed = storages(value([outputs[:user_outputs], [nodes.written_by(node) for node in joint.nodes]]))
+    found: dict[fx.Node, None] = {}
+    for node in saved:
+        is_movable = isinstance(value(node), Tensor) and not storages(value(node)) & exposed
+        found.update(dict.fromkeys(_base_and_sizes(node, cuts) if is_movable else [node]))
+    return list(found)
+
+
+def _base_and_sizes(node: fx.Node, cuts: CutSet) -> list[fx.Node]:
+    view: Any = node.args[0] if node.target is operator.getitem else node  # one piece of a split
+    # The offset of an `as_strided` counts from the start of a storage, which a saved tensor need not keep.
+    if view.target in (operator.getitem, aten.as_strided.default) or not nodes.is_view(view):
+        return [node]
+    base, *sizes = view.all_input_nodes
+    can_repeat = nodes.is_pure(view, cuts) and base.op != "get_attr" and all(map(compat.is_sym_node, sizes))
+    if not can_repeat or compat.is_saved_unchecked(node) or compat.is_saved_unchecked(base):
+        return [node]
+    return [*_base_and_sizes(base, cuts), *sizes]
