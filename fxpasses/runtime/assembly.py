@@ -70,6 +70,7 @@ class _Assembly:
         self.shown: dict[int, tuple[_Place, int]] = {}  # by the place's identity, since two views may look alike
         self.roots: dict[int, int] = {}
         self.origins: dict[int, str] = {}  # of the tensors whose layout has not been checked
+        self.late: list[Receive] = []  # held back until the op's tuple of results, which is a holder too, is gone
         self.partition = ""
 
     def new_slot(self) -> int:
@@ -95,6 +96,9 @@ class _Assembly:
     def run(self, module: fx.GraphModule, inputs: Sequence[Any], partition: str) -> list[Any]:
         values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
+            if node.target is not operator.getitem:
+                self.stages += self.late
+                self.late = []
             args, kwargs = map_leaves(
                 lambda x: values[x] if isinstance(x, fx.Node) else x, (node.args, dict(node.kwargs))
             )
@@ -125,7 +129,7 @@ class _Assembly:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
         self.origins[result] = op_name(source.target)
         if node.name in self.boundary.read_late:
-            self.stages.append(Receive(partition, result, self.origins[result], None, read_late=True))
+            self.late.append(Receive(partition, result, self.origins[result], None, read_late=True))
         return Slot(result)
 
     def piece(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:

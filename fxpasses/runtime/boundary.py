@@ -29,13 +29,15 @@ class Boundary:
 
 
 def boundary_of(graph: AtenGraph, plan: Plan) -> Boundary:
-    outputs = len(list(leaves(graph.gm.graph.output_node().args)))
-    kept = frozenset(range(outputs)) if graph.kind == "backward" else graph.internal_outputs
+    outputs = list(leaves(graph.gm.graph.output_node().args))
+    kept = frozenset(range(len(outputs))) if graph.kind == "backward" else graph.internal_outputs
     kept_as: Home = "gradient" if graph.kind == "backward" else "saved"
-    return Boundary(graph.static_inputs, graph.saved_inputs, kept, _read_late(graph.gm.graph, plan), kept_as)
+    read_late = _read_late(graph.gm.graph, plan, {outputs[i] for i in graph.internal_outputs})
+    return Boundary(graph.static_inputs, graph.saved_inputs, kept, read_late, kept_as)
 
 
-def _read_late(graph: fx.Graph, plan: Plan) -> frozenset[str]:
+def _read_late(graph: fx.Graph, plan: Plan, saved: set[fx.Node]) -> frozenset[str]:
+    """The backward counts as a late reader, since it may recompute from a result that eager would not have saved."""
     nodes = {node.name: node for node in graph.nodes}
     in_cuts = (nodes[info.name] for partition in plan.partitions if partition.is_cut for info in partition.nodes)
     custom = {node for node in in_cuts if getattr(node.target, "namespace", "aten") not in ("aten", "prims")}
@@ -51,8 +53,12 @@ def _read_late(graph: fx.Graph, plan: Plan) -> frozenset[str]:
     planned = cuts_before([nodes[info.name] for partition in plan.partitions for info in partition.nodes])
 
     def is_late(node: fx.Node) -> bool:
+        if node in saved:
+            return True
         aliases = {user for user in node.users if is_view(user.target) or user.target is operator.getitem}
         return any(is_late(user) if user in aliases else planned.get(user, 0) > written[user] for user in node.users)
 
-    results = [result for node in custom for result in (node, *(u for u in node.users if u.target is operator.getitem))]
+    results = list(custom)
+    for result in results:  # it grows, to reach the tensors in a tuple of lists
+        results += [user for user in result.users if user.target is operator.getitem]
     return frozenset(node.name for node in results if isinstance(node.meta.get("val"), Tensor) and is_late(node))

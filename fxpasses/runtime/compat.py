@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import profiler
 from torch.multiprocessing.reductions import StorageWeakRef
 
-__all__ = ["StorageWeakRef"]
+__all__ = ["StorageWeakRef", "unset_fake_temporarily"]
 
 guards: Any = torch._C._dynamo.guards
 

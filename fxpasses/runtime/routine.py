@@ -21,7 +21,7 @@ from fxpasses.devices import DeviceBackend
 from fxpasses.runtime import compat
 from fxpasses.runtime.replay import launch_failed, watched_roots
 from fxpasses.runtime.script import Op, Piece, Receive, Script, Show, Slot
-from fxpasses.runtime.tensors import is_shared
+from fxpasses.runtime.tensors import VARIABLE_ALONE, shares_storage
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,10 @@ class _Writer:
             "allocate": compat.allocator(script.device),
             "below_autograd": compat.below_autograd,
             "counters": COUNTERS,
-            "is_shared": is_shared,
             "label": torch.profiler.record_function,
             "launch_failed": launch_failed,
             "refs": sys.getrefcount,
+            "shares_storage": shares_storage,
         }
         # These slots are no local variables: their tensors are ready before the call.
         self.ready = {slot: f"x{slot}" for slot in (*script.constants, *script.sizes)}
@@ -106,7 +106,7 @@ class _Writer:
             case Op():
                 lines = [f"x{stage.result} = {self.call(stage)}"]
             case Receive(slot=slot, layout=None):
-                lines = [f"if is_shared(x{slot}): x{slot} = x{slot}.clone()"]
+                lines = [f"if refs(x{slot}) > {VARIABLE_ALONE} or shares_storage(x{slot}): x{slot} = x{slot}.clone()"]
             case Receive(slot=slot):
                 lines = [f"if not check{slot}.passes(x{slot}): x{slot} = check{slot}.conform(x{slot})"]
             case Show(slot=slot, root=root):

@@ -101,20 +101,22 @@ def holders(tensor: Tensor) -> int:
     return sys.getrefcount(tensor) + sys.getrefcount(storage) + compat.storage_uses(storage).value
 
 
-def _holders_of_argument(tensor: Tensor) -> tuple[int, int]:
-    return sys.getrefcount(tensor), holders(tensor)
+def _storage_holders(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(storage) + compat.storage_uses(storage).value
 
 
-def is_shared(tensor: Tensor) -> bool:
-    """Whether anything but the caller's one variable refers to the tensor or to its memory."""
-    if sys.getrefcount(tensor) == _ALONE[0] and compat.has_storage_to_itself(tensor):
-        return False
-    return holders(tensor) > _ALONE[1]
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether anything but this tensor refers to its memory."""
+    return not compat.has_storage_to_itself(tensor) and _storage_holders(tensor) > _STORAGE_ALONE
 
 
 def _count_alone() -> tuple[int, int]:
-    tensor = torch.empty(1, device="cpu")
-    return _holders_of_argument(tensor)
+    with compat.unset_fake_temporarily():
+        tensor = torch.empty(1, device="cpu")
+    return sys.getrefcount(tensor), _storage_holders(tensor)
 
 
-_ALONE = _count_alone()  # how many references a call adds differs between versions of Python
+# What `sys.getrefcount` gives for a local variable that nothing else holds. It must be asked in the variable's own
+# frame: passing the tensor on adds a reference or not, by whether Dynamo's frame hook is on at that moment.
+VARIABLE_ALONE, _STORAGE_ALONE = _count_alone()
