@@ -112,6 +112,8 @@ def entries_for(
                 raise _NoKey("it calls a function whose body is not in the graph")
             parts.append(module.code)
             for node in module.graph.nodes:
+                if isinstance(node.meta.get("example_value"), torch.SymFloat):
+                    raise _NoKey("tracing may fix a float's value, and a stored trace keeps only its guards on sizes")
                 parts += [node.meta.get("custom"), *_constant_parts(module, node)]
                 for op in _custom_ops(node.target):
                     parts += _custom_op_parts(op, node, decompositions)

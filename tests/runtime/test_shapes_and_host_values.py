@@ -89,3 +89,10 @@ def test_cpu_scalar_updated_in_place(target):
     compiled = target.compile(fn, split_ops=MIX, fullgraph=True)
     check(compiled, fn, lambda step: (torch.randn(6, device=target.device), rate.fill_(step + 0.5)))
     target.assert_replayed()
+
+
+def test_a_float_that_tracing_fixes_is_not_taken_from_an_earlier_trace(target):
+    def fn(x, scale, count):
+        return x[:count] * scale, scale * 2, torch.full((count,), scale, device=x.device)
+
+    check(target.compile(fn), fn, lambda step: (torch.randn(8, device=target.device), 0.5 + step, step + 2))
