@@ -121,3 +121,12 @@ def test_llama_generates_eagers_tokens_with_a_static_cache(kernel_target):
     model.forward = kernel_target.compile(model.forward, fullgraph=True, dynamic=False)
     same([generate(prompt) for prompt in prompts], expected, "tokens")
     kernel_target.assert_replayed()
+
+
+@torch.no_grad()
+def test_experts_that_read_sizes_on_the_host_are_cut(kernel_target):
+    """Left inside a partition, they would keep the whole model from being captured."""
+    model = build("mixtral", kernel_target.device).eval()
+    arguments, _ = make_batch("mixtral", kernel_target.device)
+    report = kernel_target.explain(lambda: model(**arguments).logits)()
+    assert not any("grouped_mm_fallback" in call for call in report.library_calls)

@@ -37,7 +37,7 @@ _SYNCHRONIZING = aten(
     "linalg_cholesky cholesky cholesky_inverse linalg_solve linalg_lu_factor linalg_ldl_factor linalg_matrix_exp "
     "matrix_exp _ctc_loss ctc_loss _ctc_loss_backward _cudnn_ctc_loss _fused_moving_avg_obs_fq_helper "
     "_fused_moving_avg_obs_fq_helper_functional embedding_renorm_ embedding_renorm"
-)
+) | {"transformers::grouped_mm_fallback"}  # that library's experts, in any type but bfloat16
 # They turn this argument into a number if it is a tensor.
 _TENSOR_AS_NUMBER = {
     **dict.fromkeys(aten("masked_fill masked_fill_ index_fill index_fill_"), ("value",)),
