@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxpasses.backend import backend
 from fxpasses.report import explain
 from fxpasses.viz import DiagramError, render
 
@@ -96,7 +97,7 @@ def run(output: Path, *, layers: int = 4, detail: str | None = None) -> bool:
     report = explain(model, options=OPTIONS, fullgraph=True)(*steps[0])
     print(f"{report.plans[0]}\n\n{report}\n")
 
-    fast = torch.compile(model, backend="fxpasses", options=OPTIONS, fullgraph=True)  # type: ignore[arg-type]
+    fast = torch.compile(model, backend=backend, options=OPTIONS, fullgraph=True)  # type: ignore[arg-type]
     got, expected = _decode(fast, steps), _decode(eager, steps)
     error = float((got - expected).norm() / expected.norm())
     matches = error < tolerance

@@ -2,7 +2,7 @@
 
 
 class FxpassesError(Exception):
-    """The base of every error that fxpasses raises on purpose."""
+    """The base of the errors below. The code generator, which stands alone, has its own."""
 
 
 class OptionError(FxpassesError, ValueError):

@@ -19,7 +19,7 @@ from fxpasses.codegen.ir.index import Index
 from fxpasses.codegen.ir.program import View
 from fxpasses.codegen.ir.values import Const, Value, apply, cast, const, where, wide
 from fxpasses.codegen.lower.builder import Builder
-from fxpasses.codegen.lower.rules import aten, broadcast, number, prims, rule
+from fxpasses.codegen.lower.rules import aten, broadcast, number, rule
 
 INF = float("inf")
 
@@ -171,7 +171,6 @@ ARITHMETIC: dict[Any, Callable[..., Value]] = {
     aten.bitwise_right_shift: _shift("shr"),
     aten.__lshift__: _shift("shl"),
     aten.__rshift__: _shift("shr"),
-    prims.fma: lambda a, b, c: a * b + c,
 }
 
 # Operands are converted to the type that they have in common.
