@@ -16,7 +16,7 @@ from fxpasses.devices import KernelTask
 from fxpasses.runtime import compat
 from fxpasses.runtime.arena import Life, Packing, pack
 from fxpasses.runtime.kernels import Kernels
-from fxpasses.runtime.tensors import Layout, Symbols, conform
+from fxpasses.runtime.tensors import Layout, Symbols, conform, shares_storage
 
 # Where each buffer is: in a tensor, so many bytes after its address.
 Memory = dict[Buffer, tuple[Tensor, int]]
@@ -70,7 +70,17 @@ class SizedCall:
         return map_leaves(real, (self.step.args, self.step.kwargs))
 
     def __call__(self, args: Any, kwargs: Any) -> list[Tensor]:
-        return self.allocated(self.function(*args, **kwargs))
+        results = self.allocated(self.function(*args, **kwargs))
+        if not self.step.opaque:
+            return results
+        # A custom op may return its argument or a buffer of its own, and either may be written before we read it.
+        results = [result.detach() for result in results]  # now any other holder shows in the storage's count
+        return [
+            conform(result.clone(), self.layouts[id(view)], self.device, self.step.name)
+            if shares_storage(result)
+            else result
+            for result, (_, view) in zip(results, self.wanted, strict=True)
+        ]
 
     def allocated(self, returned: Any) -> list[Tensor]:
         """The new tensors among the op's results, laid out as kernels will read them."""

@@ -82,3 +82,9 @@ def test_fresh_results_are_not_copied(target):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         compiled(*args)
     assert "aten::clone" not in {event.name for event in profile.events()}
+
+
+def test_one_buffer_at_two_call_sites_that_are_not_cuts(kernel_target):
+    compiled = kernel_target.compile(two_call_sites, fullgraph=True)
+    check(compiled, two_call_sites, lambda step: [torch.randn(6, device=kernel_target.device) for _ in range(2)])
+    kernel_target.assert_replayed()
