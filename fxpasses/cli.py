@@ -142,9 +142,8 @@ def _cache(args: argparse.Namespace) -> int:
         cache.clear()
         print(f"Removed {format_bytes(info.bytes)} from {info.path}")
     else:
-        print(
-            f"path     {info.path}\nentries  {info.entries}\nsize     {format_bytes(info.bytes)} of {format_bytes(info.limit)}"
-        )
+        used = f"{format_bytes(info.bytes)} of {format_bytes(info.limit)}"
+        print(f"path     {info.path}\nentries  {info.entries}\nsize     {used}")
     return OK
 
 
