@@ -129,7 +129,7 @@ class _Assembly:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
         self.origins[result] = op_name(source.target)
         if node.name in self.boundary.read_late:
-            self.late.append(Receive(partition, result, self.origins[result], None, read_late=True))
+            self.late.append(Receive(partition, result, self.origins[result], None))
         return Slot(result)
 
     def piece(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:

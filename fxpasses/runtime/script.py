@@ -47,8 +47,9 @@ class Receive:
     partition: str
     slot: int
     origin: str
-    layout: Layout | None  # what kernels expect of it
-    read_late: bool = False  # a reader now comes after another cut op, which may reuse the memory if it owns it
+    # What kernels expect of it. None asks instead for a copy if its op still holds it: a reader now comes after
+    # another cut op, which may reuse the memory.
+    layout: Layout | None
 
     @property
     def slots(self) -> tuple[int, ...]:
