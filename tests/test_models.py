@@ -86,7 +86,7 @@ def test_training(kernel_target, name):
     model = build(name, kernel_target.device, **changes).train()
     reference = copy.deepcopy(model)
     compiled = kernel_target.compile(model, fullgraph=name != "gpt2")  # its loss logs a warning, a graph break
-    for step in range(2):
+    for step in range(3):  # a classifier notes its kind of loss on the first step, and so compiles again
         arguments, labels = make_batch(name, kernel_target.device)
         losses = [f(**arguments, labels=labels).loss for f in (compiled, reference)]
         same(*losses, f"loss of step {step}", **TOLERANCE)
