@@ -191,3 +191,15 @@ def test_a_settled_call_takes_no_slow_path(kernel_target, monkeypatch):
     monkeypatch.setattr(Lender, "lend", lambda *args: renewals.append(args))
     same(compiled(x), observed_chain(x))
     assert not renewals
+
+
+@pytest.mark.parametrize("warm_calls", [0, 3])
+def test_the_profiler_shows_partitions_by_name(target, warm_calls):
+    x = torch.randn(8, device=target.device)
+    (plan,) = target.explain(mixed, MIX)(x).plans
+    compiled = target.compile(mixed, split_ops=MIX)
+    for _ in range(1 + warm_calls):
+        compiled(x)
+    with torch.profiler.profile(acc_events=True) as profile:
+        same(compiled(x), mixed(x))
+    assert {partition.name for partition in plan.partitions} <= {event.name for event in profile.events()}
