@@ -275,12 +275,14 @@ def test_it_works_without_triton_or_inductor():
     script = """
 import sys
 sys.modules["triton"] = None
-import torch._dynamo  # registering the backend needs it, and it loads some of Inductor by itself
+import torch
+import fxpasses  # in a source tree, registering the backend makes Dynamo load its own, Inductor included
 before = set(sys.modules)
 from fxpasses import apply_partition_pass
 gm = torch.fx.symbolic_trace(lambda x: x.sin().neg().cos())
 assert len(apply_partition_pass(gm, "aten::neg").plan.partitions) == 3
-assert not [name for name in set(sys.modules) - before if name.startswith(("torch._inductor", "fxpasses.codegen"))]
+assert not [name for name in set(sys.modules) - before if name.startswith("torch._inductor")]
+assert "fxpasses.codegen" not in sys.modules
 split = apply_partition_pass(gm, "aten::neg", example_inputs=(torch.ones(2),))
 print(len(split.plan.partitions), split.plan.unchecked, split(torch.zeros(1)).item())
 """

@@ -3,6 +3,7 @@
 import gc
 import random
 
+import pytest
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
