@@ -26,7 +26,6 @@ from fxpasses.runtime.tensors import VARIABLE_ALONE, shares_storage
 
 @dataclass(frozen=True)
 class Routine:
-    source: str
     code: CodeType
     constants: Mapping[str, Any]
 
@@ -57,7 +56,7 @@ def write_routine(script: Script, backend: DeviceBackend, static: Set[int] | Non
     source = "\n".join(["def run(args):", *_indented(lines)])
     namespace: dict[str, Any] = {}
     exec(compile(source, "<fxpasses routine>", "exec"), namespace)
-    return Routine(source, namespace["run"].__code__, writer.constants)
+    return Routine(namespace["run"].__code__, writer.constants)
 
 
 def _indented(lines: list[str]) -> list[str]:

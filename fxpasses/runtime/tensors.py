@@ -97,8 +97,7 @@ def _mismatch(value: Any, layout: Layout, device: torch.device, origin: str) -> 
 
 def holders(tensor: Tensor) -> int:
     """A number that grows with each reference to the tensor or to its memory."""
-    storage = tensor.untyped_storage()
-    return sys.getrefcount(tensor) + sys.getrefcount(storage) + compat.storage_uses(storage).value
+    return sys.getrefcount(tensor) + _storage_holders(tensor)
 
 
 def _storage_holders(tensor: Tensor) -> int:
