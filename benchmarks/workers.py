@@ -13,10 +13,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
-from unittest import mock
 
 Job = TypeVar("Job")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Workers are forked from one process that has imported these. None is a compiler, whose import belongs to its start.
+PRELOADED = [
+    "torch._dynamo",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.llama.modeling_llama",
+    "torchvision",
+    "timm",
+]
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,11 @@ def gpu_is_usable() -> bool:
     return True
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, environment: dict[str, str]) -> None:
+    from torch._inductor import config
+
+    os.environ.update(environment)
+    config.compile_threads = int(environment["TORCHINDUCTOR_COMPILE_THREADS"])  # it was read on import
     while True:
         try:
             function, args = pipe.recv()
@@ -60,11 +71,12 @@ class Worker:
     """A process that runs module-level functions, and so keeps whatever they leave in their modules."""
 
     def __init__(self, environment: dict[str, str]) -> None:
-        context = multiprocessing.get_context("spawn")
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # torch's other way to count GPUs does not survive a fork
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs,))
-        with mock.patch.dict(os.environ, environment):  # torch reads some of these on import
-            self.process.start()
+        self.process = context.Process(target=_serve, args=(theirs, environment))
+        self.process.start()
         theirs.close()
         self.alive = True
 
