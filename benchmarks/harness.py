@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import fcntl
 import functools
 import json
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from benchmarks.workers import CORES, Failure
 
@@ -102,8 +102,7 @@ def reserved_mib() -> float:
 
 def _in_turns(timer: Callable[..., Any]) -> Callable[..., Any]:
     def locked(*args: Any, **kwargs: Any) -> Any:
-        with open(os.environ["TUNING_LOCK"], "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(os.environ["TUNING_LOCK"], is_singleton=True):  # re-entrant: what is timed may tune itself
             return timer(*args, **kwargs)
 
     return locked

@@ -11,7 +11,7 @@ import torch
 from fxpasses.codegen.emit import syntax
 from fxpasses.codegen.emit.expressions import Expressions, fits
 from fxpasses.codegen.ir.index import Axis, constant
-from fxpasses.codegen.ir.node import find
+from fxpasses.codegen.ir.node import find, walk
 from fxpasses.codegen.ir.program import Buffer, Dim, Store, Tiled, Tiling
 from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two
 from fxpasses.codegen.ir.values import (
@@ -42,7 +42,10 @@ class Body:
 def write_body(tiled: Tiled, unchanging: Set[Buffer], dependent_launch: bool) -> Body:
     overlaps = dependent_launch and bool(tiled.kernel.dots or tiled.kernel.row)
     writer = _Writer(tiled, unchanging if overlaps else frozenset())
-    writer.write()
+    if tiled.kernel.shares:
+        writer.write_in_turns()
+    else:
+        writer.write("pid")
     out = writer.out
     wait = ["gdc_wait()", "gdc_launch_dependents()"] if dependent_launch else []
     arguments = tuple(argument for argument, _ in out.parameters)
@@ -55,9 +58,11 @@ class _Writer:
         places = sum(dim.place is not None for dim in tiled.dims)
         self.out = Expressions(tiled.kernel, 2 if self.kernel.row or self.kernel.dots else places, unchanging)
         self.tile = frozenset(dim.axis for dim in tiled.dims)
+        self.running_sums: dict[Store, str] = {}
 
-    def write(self) -> None:
-        self.axes()
+    def write(self, program: str) -> None:
+        self.axes(program)
+        self.load_rows()
         for reductions in _in_passes([node for node in self.kernel.nodes if isinstance(node, Reduce)]):
             self.reduce(reductions)
         tiling = self.tiled.tiling
@@ -65,8 +70,25 @@ class _Writer:
             (self.multiply_and_add if tiling.block_m == 1 else self.dot)(tiling)
         self.stores()
 
-    def axes(self) -> None:
-        program = "pid"
+    def write_in_turns(self) -> None:
+        """A program takes one tile after another, and adds up the columns as it goes."""
+        out, kernel = self.out, self.kernel
+        assert kernel.row is not None
+        row = self.row(kernel.row)
+        for store in kernel.stores:
+            if store.shares:
+                self.running_sums[store] = self.accumulator(const(0, store.value.dtype), self.tall, row)
+        tiles, stages = out.size(self.tiled.tiles), self.tiled.turns_in_flight
+        with out.repeating(f"for turn in tl.range(pid, {tiles}, {kernel.shares}, num_stages={stages}):"):
+            self.write("turn")
+        columns = Axis("columns", row.axis.extent)
+        out.declare(Dim(columns, row.block, 1), None)
+        for store, total in self.running_sums.items():
+            pointers = f"{out.address(store.buffer, store.value.dtype, columns.index)} + pid * {columns.extent}"
+            arguments = pointers, f"tl.sum({total}, 0, keep_dims=True)", out.mask([columns])
+            out.statement(f"tl.store({', '.join(filter(None, arguments))})")
+
+    def axes(self, program: str) -> None:
         for dim in reversed(self.tiled.dims):
             count = ceil_div(dim.axis.extent, dim.block)
             if count == 1:
@@ -103,6 +125,15 @@ class _Writer:
         self.out.statement(f"{name} = {text}")
 
     # Reductions
+
+    def load_rows(self) -> None:
+        """Starts every load of a row that stays in registers. One that followed a reduction would wait for it."""
+        row = self.kernel.row
+        if row is not None and fits(row.extent, self.tiled.row_block):
+            with self.out.across(self.row(row)):
+                for load in self.kernel.loads:
+                    if not any(isinstance(node, Reduce | Scan) for node in walk([load])):
+                        self.out(load)
 
     def reduce(self, reductions: Sequence[Reduce]) -> None:
         out, row = self.out, self.row(reductions[0].axis)
@@ -262,6 +293,10 @@ class _Writer:
         out, lines = self.out, []
         for store in stores:
             dtype = store.value.dtype
+            if store.shares:
+                value, mask = out(store.value), out.mask(axes)
+                lines.append(f"{self.running_sums[store]} += {f'tl.where({mask}, {value}, 0)' if mask else value}")
+                continue
             value = out(store.value) + (".to(tl.uint8)" if dtype == torch.bool else "")
             pointer = out.destination(store, axes)
             arguments = ", ".join(filter(None, [pointer, value, out.mask(axes, store.mask)]))

@@ -87,6 +87,14 @@ class Expressions:
         self.names = {node: name for node, name in self.names.items() if node.axes.isdisjoint(self._loop_axes)}
         self._loop_axes = frozenset()
 
+    @contextmanager
+    def repeating(self, header: str) -> Iterator[None]:
+        """Puts all that is written inside into a loop, after which none of it has a name."""
+        before, self.lines = self.lines, []
+        yield
+        self.lines = [*before, header, *(INDENT + line for line in (*self.early, *self.lines))]
+        self.early, self.names, self._is_early = [], {}, set()
+
     # Shapes and masks
 
     def _is_scalar(self, axis: Axis) -> bool:

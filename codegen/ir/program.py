@@ -90,13 +90,16 @@ class Store:
     value: Value
     mask: Value = TRUE
     accumulate: bool = False  # an atomic addition
+    # If not 0, this many programs share the kernel's rows out. Each sums the values of its own rows, and stores that
+    # one row in its own part of the buffer.
+    shares: int = 0
 
     @property
     def roots(self) -> tuple[Node, ...]:
         return self.index, self.value, self.mask
 
     def map(self, change: Callable[[Any], Any]) -> Store:
-        return Store(self.buffer, change(self.index), change(self.value), change(self.mask), self.accumulate)
+        return replace(self, index=change(self.index), value=change(self.value), mask=change(self.mask))
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +145,10 @@ class Kernel:
     @property
     def numel(self) -> Size:
         return product(axis.extent for axis in self.axes)
+
+    @property
+    def shares(self) -> int:
+        return max(store.shares for store in self.stores)
 
     def map(self, change: Callable[[Any], Any], axes: Sequence[Axis] | None = None) -> Kernel:
         stores = tuple(store.map(change) for store in self.stores)
@@ -285,10 +292,15 @@ class Tiled:
     warps: int
     row_block: int = 1  # of the reduced axis, which is looped over if it is longer than that
     tiling: Tiling | None = None
+    turns_in_flight: int = 1  # of a kernel with shares: the tile at hand, and those that are loaded ahead of it
+
+    @property
+    def tiles(self) -> Size:
+        return product(ceil_div(dim.axis.extent, dim.block) for dim in self.dims)
 
     @property
     def programs(self) -> Size:
-        return product(ceil_div(dim.axis.extent, dim.block) for dim in self.dims)
+        return self.kernel.shares or self.tiles
 
     @property
     def reads(self) -> frozenset[Buffer]:

@@ -158,6 +158,8 @@ def _scan(op: str, builder: Builder, out: View, x: View, dim: int, dtype: Any = 
         return builder.define(out, lambda at: builder.read(x, at))
     if hint(x.sizes[dim]) > max(_LONGEST_SCAN, hint(x.numel) // builder.target.processors):
         return NotImplemented
+    if op == "prod" and out.dtype == torch.float16:
+        return NotImplemented  # on a GPU eager multiplies in float16, and so overflows where float32 does not
     axis, total = Axis("r", x.sizes[dim]), accumulator(out.dtype)
     at = along(coordinates(x.sizes), dim, axis.index)
     body = cast(cast(builder.read(x, at), out.dtype), total)

@@ -32,7 +32,8 @@ def _row_major(tensors: list[Tensor], result: Tensor) -> Sequence[int]:
 
 
 def _as_an_image(tensors: list[Tensor], result: Tensor) -> Sequence[int]:
-    channels_last = compat.suggest_memory_format(tensors[0]) != torch.contiguous_format
+    """Only the CPU's kernels for these ops have a channels-last form."""
+    channels_last = result.is_cpu and compat.suggest_memory_format(tensors[0]) != torch.contiguous_format
     return [0, *range(2, result.dim()), 1] if channels_last else range(result.dim())
 
 

@@ -19,6 +19,7 @@ Refusal = str
 Places = dict[Load, dict[Axis, Index]]
 
 _MAX_NODES, _MAX_DEPTH, _MAX_STORES, _MAX_DOTS = 900, 140, 16, 2
+_MAX_SUMMED_BYTES = 1 << 16  # of the running sums of columns, which stay in registers
 
 
 def definitions(kernel: Kernel) -> dict[Buffer, Store]:
@@ -124,6 +125,8 @@ def _checked(kernel: Kernel, *sources: Kernel) -> Kernel | Refusal:
         return "both write one storage"
     if kernel.row and any(store.accumulate for store in kernel.stores):
         return "an atomic addition cannot follow a reduction"
+    if sum(hint(store.buffer.nbytes) // store.shares for store in kernel.stores if store.shares) > _MAX_SUMMED_BYTES:
+        return "the sums of columns would not fit in registers"
     for store in kernel.stores:
         for load in kernel.loads if store.buffer.storage in kernel.reads else ():
             if load.buffer.storage is store.buffer.storage and not _is_private(kernel, store, load):

@@ -2,32 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from fxpasses.codegen.ir.index import Axis, constant, dense_strides, weighted_sum
+from fxpasses.codegen.ir.index import Axis, Index, constant, dense_strides, weighted_sum
 from fxpasses.codegen.ir.node import Rewriter
 from fxpasses.codegen.ir.program import Buffer, Kernel, Store
-from fxpasses.codegen.ir.sizes import ceil_div, hint, normal, power_of_two
+from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, power_of_two
 from fxpasses.codegen.ir.values import TRUE, Apply, Below, Load, Reduce, Substitution, below, identity, masked, where
-from fxpasses.codegen.schedule.axes import reduces_columns, tidy
+from fxpasses.codegen.schedule.axes import joined, reduces_columns, tidy
 from fxpasses.codegen.target import Target
 
 _LONG_ROW = 1 << 15  # one program takes longer over this than a second kernel does
 _LONG_COLUMN = 512
+_SUMMED_WIDTHS = range(128, 8193)  # of rows that fill a program, and whose running sums fit its registers
+_SHARE_ROWS, _SHARE_ELEMENTS = 4, 8192  # with fewer, partial sums are more to write and read than the pass they save
+
+Matrix = tuple[Buffer, Size, Size]  # with its height and its width
 
 
 def split_long_reductions(steps: Sequence[Any], target: Target) -> Iterator[Any]:
+    steps = [tidy(step) if isinstance(step, Kernel) else step for step in steps]
+    by_rows = _walked_by_rows([step for step in steps if isinstance(step, Kernel) and not step.dots])
     for step in steps:
-        if not isinstance(step, Kernel):
+        reductions = [node for node in step.nodes if isinstance(node, Reduce)] if isinstance(step, Kernel) else []
+        if len(reductions) != 1 or step.dots:
             yield step
-            continue
-        kernel = tidy(step)
-        reductions = [node for node in kernel.nodes if isinstance(node, Reduce)]
-        ways = _ways(kernel, target) if len(reductions) == 1 and not kernel.dots else 1
-        yield from map(tidy, _in_two_stages(kernel, reductions[0], ways)) if ways > 1 else [kernel]
+        elif shares := _shares_beside_rows(step, reductions[0], by_rows, target):
+            yield from map(tidy, _row_by_row(step, reductions[0], shares))
+        elif (ways := _ways(step, target)) > 1:
+            yield from map(tidy, _in_two_stages(step, reductions[0], ways))
+        else:
+            yield step
+
+
+def _walked_by_rows(kernels: Sequence[Kernel]) -> set[Matrix]:
+    """What reductions of rows touch, and what the pointwise kernels do that feed them or read their results."""
+    feeding: dict[Buffer, list[Kernel]] = defaultdict(list)
+    reading: dict[Buffer, list[Kernel]] = defaultdict(list)
+    for kernel in (kernel for kernel in kernels if not kernel.row):
+        for index, buffers in ((feeding, kernel.writes), (reading, kernel.reads)):
+            for buffer in buffers:
+                index[buffer].append(kernel)
+    found: set[Matrix] = set()
+    for kernel in kernels:
+        if kernel.row and not reduces_columns(kernel):
+            near = [
+                kernel,
+                *(k for b in kernel.reads for k in feeding[b]),
+                *(k for b in kernel.writes for k in reading[b]),
+            ]
+            found.update((buffer, kernel.numel, kernel.row.extent) for k in near for buffer in k.reads | k.writes)
+    return found
+
+
+def _shares_beside_rows(kernel: Kernel, reduction: Reduce, by_rows: Set[Matrix], target: Target) -> int:
+    """How many programs share a sum of columns whose matrix is also reduced by rows, as in a norm's backward."""
+    width, height = kernel.numel, reduction.axis.extent
+    if reduction.op != "sum" or type(width) is not int or width not in _SUMMED_WIDTHS or not reduces_columns(kernel):
+        return 0
+    whole = (load for load in kernel.loads if load.axes == {*kernel.axes, reduction.axis})
+    if not any((load.buffer.storage, height, width) in by_rows for load in whole):
+        return 0
+    worth_it = min(hint(height) // _SHARE_ROWS, hint(height) * width // _SHARE_ELEMENTS) // target.processors
+    return target.processors * min(worth_it, 4 if width <= 2048 else 1)  # as many as a processor runs at once
+
+
+def _row_by_row(kernel: Kernel, reduction: Reduce, shares: int) -> list[Kernel]:
+    """The first stage has the loops of a reduction of rows, so that it can fuse with one and load nothing again."""
+    rows, columns = Axis("x", reduction.axis.extent), Axis("r", kernel.numel)
+    term = Substitution({reduction.axis: rows.index, **joined(kernel.axes, columns)})(reduction.body)
+    partials, _, second = _second_stage(kernel, reduction, Axis("share", shares))
+    return [Kernel((rows,), (Store(partials, columns.index, term, shares=shares),), kernel.ops), second]
 
 
 def _ways(kernel: Kernel, target: Target) -> int:
@@ -51,13 +100,21 @@ def _in_two_stages(kernel: Kernel, reduction: Reduce, ways: int) -> list[Kernel]
     body = masked(Substitution({reduction.axis: at})(reduction.body), exists)
     partial = Reduce(reduction.op, within, where(exists, body, identity(reduction.op, body.dtype)), body.dtype)
 
+    partials, axes, second = _second_stage(kernel, reduction, share)
+    return [Kernel(axes, (Store(partials, _slot(axes), partial),), kernel.ops), second]
+
+
+def _second_stage(kernel: Kernel, reduction: Reduce, share: Axis) -> tuple[Buffer, tuple[Axis, ...], Kernel]:
+    """A buffer for partial results, its axes, and the kernel that finishes the work from it."""
     axes = (share, *kernel.axes) if reduces_columns(kernel) else (*kernel.axes, share)
-    slot = weighted_sum(axes, dense_strides([axis.extent for axis in axes]))
-    partials = Buffer("partials", "scratch", body.dtype, normal(kernel.numel * ways), rewritten=True)
-    across = Axis("r", ways)
-    loaded = Load(partials, body.dtype, Substitution({share: across.index})(slot), TRUE)
-    second = kernel.map(Rewriter(known={reduction: Reduce(reduction.op, across, loaded, body.dtype)}))
-    return [Kernel(axes, (Store(partials, slot, partial),), kernel.ops), second]
+    dtype, across = reduction.body.dtype, Axis("r", share.extent)
+    partials = Buffer("partials", "scratch", dtype, normal(kernel.numel * share.extent), rewritten=True)
+    loaded = Load(partials, dtype, Substitution({share: across.index})(_slot(axes)), TRUE)
+    return partials, axes, kernel.map(Rewriter(known={reduction: Reduce(reduction.op, across, loaded, dtype)}))
+
+
+def _slot(axes: Sequence[Axis]) -> Index:
+    return weighted_sum(axes, dense_strides([axis.extent for axis in axes]))
 
 
 def split_parts(kernel: Kernel) -> list[Kernel]:

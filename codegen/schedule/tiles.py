@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fxpasses.codegen.ir.index import Axis, Index
 from fxpasses.codegen.ir.program import Dim, Kernel, Tiled
-from fxpasses.codegen.ir.sizes import Size, hint, power_of_two, product
+from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, power_of_two, product
 from fxpasses.codegen.ir.values import Substitution
 from fxpasses.codegen.schedule.axes import joined, product_axes, reduces_columns
 from fxpasses.codegen.target import Target
@@ -21,6 +21,8 @@ Group = tuple[str, Sequence[Axis], int, int | None]  # a name, the axes that it 
 def tile(kernel: Kernel, target: Target) -> Tiled:
     if kernel.dots:
         return _product(kernel, target)
+    if kernel.shares:
+        return _rows_in_turn(kernel, target)
     if kernel.row:
         return _columns(kernel, target) if reduces_columns(kernel) else _rows(kernel, target)
     return _transposing(kernel) or _pointwise(kernel, target)
@@ -78,6 +80,18 @@ def _rows(kernel: Kernel, target: Target) -> Tiled:
     return Tiled(*_flattened(kernel, ("x", kernel.axes, block, 0)), warps=warps, row_block=row_block)
 
 
+def _rows_in_turn(kernel: Kernel, target: Target) -> Tiled:
+    assert kernel.row is not None
+    row_block = power_of_two(hint(kernel.row.extent))
+    block = power_of_two(2048 // row_block)
+    warps = 4 if row_block <= 2048 else 16
+    # Tiles that are loaded ahead wait in shared memory. Triton loads none across an index check or a barrier.
+    nbytes = sum(block * row_block * load.dtype.itemsize for load in kernel.loads if kernel.row in load.axes)
+    turns = min(1 + target.shared_memory * 3 // 8 // nbytes, 4)
+    kernel, dims = _flattened(kernel, ("x", kernel.axes, block, 0))
+    return Tiled(kernel, dims, warps, row_block, turns_in_flight=turns)
+
+
 def _columns(kernel: Kernel, target: Target) -> Tiled:
     assert kernel.row is not None
     columns, length = _expected(kernel.numel), _expected(kernel.row.extent)
@@ -96,7 +110,8 @@ def _product(kernel: Kernel, target: Target) -> Tiled:
     lefts, rights = len({dot.left for dot in kernel.dots}), len({dot.right for dot in kernel.dots})
     block_m, block_n = tiling.block_m, tiling.block_n
     # The choice was made for one product. Two share its block, unless that would slow a kernel that fills the device.
-    crowded = hint(kernel.numel) >= block_m * block_n * target.processors * 2 // 3
+    b, m, n = (product(axis.extent for axis in axes) for axes in (batch, rows, columns))
+    crowded = hint(b * ceil_div(m, block_m) * ceil_div(n, block_n)) >= target.processors * 2 // 3
     if rights > 1:
         block_n = max(block_n // rights, 16)
     elif lefts > 1 and not (crowded and block_m == 64):

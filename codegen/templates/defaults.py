@@ -1,7 +1,7 @@
 """The built-in heuristics. They time nothing: they read the shape and the card's properties.
 
 Small products are bound by latency, so the aim is one wave: the smallest tile that gives each processor at most one
-program, and a split of K where even that leaves most of them idle. The limits were fitted on an H200.
+program, and a split of K where even that leaves most of them idle. The limits were fitted on an H100 and an H200.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ Tile = tuple[int, int]  # rows and columns of the result
 
 _FEW_ROWS = 32  # up to here the operands swap, so that the weights fill the matrix unit's 64 rows
 _LONG_LOAD = 350_000  # bytes that one program may load before a second kernel is the lesser cost
+_STREAMING_LOAD = 1 << 20  # bytes a program, past which the library is faster on many rows
 _SMALL_OPERANDS = 1 << 23  # bytes
 
 
@@ -43,8 +44,10 @@ def _favourite(p: Problem, target: Target) -> str:
         alone = _count(p, tile, p.n)
         if alone > target.processors or (tile == (64, 128) and (p.k > 1024 or work > 1 << 29)):
             return "aten"
-        if not p.fused and min(p.m, p.n) > 128 and work > 1 << 27:
+        if sum(tile) * p.k * p.dtype.itemsize > _STREAMING_LOAD * _split(p, target, tile):
             return "aten"
+    if not p.fused and p.m > _FEW_ROWS and work > (1 << 27 if min(p.m, p.n) > 128 else 1 << 30):
+        return "aten"
     return "decompose_k" if _split(p, target, tile) > 1 else "tiled"
 
 

@@ -129,3 +129,25 @@ def test_scatters_into_a_dead_tensor_copy_nothing(kernel_target):
     assert len(code.steps) == 3, "the product and two scatters"
     for fn in (twice, still_read):
         torch.testing.assert_close(kernel_target.compile(fn)(*args), fn(*args), rtol=1e-4, atol=1e-4)
+
+
+def norm_backward(grad, x, scale):
+    """The shape of any norm's backward: sums along each row, and sums down the columns of the same matrices."""
+    return grad * scale - x * (grad * x).mean(-1, keepdim=True), (grad * x).sum(0), grad.sum(0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("rows, width", [(1061, 1024), (2200, 500), (530, 4096)])
+def test_a_matrix_that_is_summed_both_ways_is_read_once(kernel_target, rows, width, dynamic):
+    shapes = [(rows, width), (rows, width), (width,)]
+    assert launches(kernel_target, norm_backward, shapes, dynamic=dynamic) == [2]  # the second adds the partial sums
+
+
+def test_programs_with_no_rows_left_add_nothing_to_a_sum_of_columns(kernel_target):
+    compiled = kernel_target.compile(norm_backward)
+    for rows in (1100, 3):
+        args = [torch.randn(shape, device=kernel_target.device) for shape in [(rows, 1024), (rows, 1024), (1024,)]]
+        for matrix in args[:2]:
+            torch._dynamo.mark_dynamic(matrix, 0)
+        torch.testing.assert_close(compiled(*args), norm_backward(*args), rtol=1e-4, atol=1e-4)
+    assert kernel_target.count("partitions_lowered") <= 1

@@ -96,7 +96,8 @@ def test_every_operation_is_right_at_the_edges_and_builds(kernel_target, built, 
     values = edge_values(dtype).to(kernel_target.device)
     a, b = (grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij"))
     integer = not dtype.is_floating_point and dtype != torch.bool
-    check(kernel_target, every_operation(a, b), a, b, library_calls=["pow"] * integer)
+    left = ["pow"] * integer + ["cumprod"] * (dtype == torch.float16)
+    check(kernel_target, every_operation(a, b), a, b, library_calls=left)
     for source, variant in built:  # the interpreter accepts much that the compiler does not
         assert compiler.compile_binary(source, variant, SM_90).code
 
