@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import (
     ELEMENTWISE_TYPE_PROMOTION_KIND,
@@ -16,6 +16,7 @@ from torch._prims_common import (
     is_contiguous_or_false,
     suggest_memory_format,
 )
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -81,5 +82,9 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+real_tensors = _disable_current_modes
+
+
 def torch_decompositions(extra: Iterable[Any]) -> dict[Any, Any]:
-    return {**core_aten_decompositions(), **get_decompositions(list(extra))}
+    """The public table also lists composite ops, which tracing inlines anyway and which are slow to enumerate."""
+    return {**_core_aten_decompositions_post_autograd(), **get_decompositions(list(extra))}

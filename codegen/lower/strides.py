@@ -14,33 +14,46 @@ import torch
 from torch import Tensor
 
 from fxpasses.codegen import compat
+from fxpasses.codegen.ir.program import map_leaves, span
+from fxpasses.codegen.ir.sizes import hint, size_of
 from fxpasses.codegen.lower.rules import aten
 
-# From an op's tensor arguments and its result, the result's dimensions from outermost in memory to innermost.
-Order = Callable[[list[Tensor], Tensor], Sequence[int] | None]
+# From an op's positional arguments and its result, the result's dimensions from outermost in memory to innermost.
+Order = Callable[[Sequence[Any], Tensor], Sequence[int] | None]
 
 _REPAIRING: ContextVar[Any] = ContextVar("repairing", default=None)
 
 
-def _as_the_operands(tensors: list[Tensor], result: Tensor) -> Sequence[int] | None:
-    operands = [tensor.expand(result.shape) for tensor in tensors if tensor.dim()]
+def _as_the_operands(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
+    operands = [arg.expand(result.shape) for arg in args if isinstance(arg, Tensor) and arg.dim()]
     return compat.elementwise_order(operands) if operands else None
 
 
-def _row_major(tensors: list[Tensor], result: Tensor) -> Sequence[int]:
+def _row_major(args: Sequence[Any], result: Tensor) -> Sequence[int]:
     return range(result.dim())
 
 
-def _as_an_image(tensors: list[Tensor], result: Tensor) -> Sequence[int]:
+def _as_an_image(args: Sequence[Any], result: Tensor) -> Sequence[int]:
     """Only the CPU's kernels for these ops have a channels-last form."""
-    channels_last = result.is_cpu and compat.suggest_memory_format(tensors[0]) != torch.contiguous_format
+    channels_last = result.is_cpu and compat.suggest_memory_format(args[0]) != torch.contiguous_format
     return [0, *range(2, result.dim()), 1] if channels_last else range(result.dim())
 
 
-def _as_batch_norm(tensors: list[Tensor], result: Tensor) -> Sequence[int] | None:
+def _as_batch_norm(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
     if not result.is_cpu:
         return None
-    return (_row_major if tensors[0].is_contiguous() else _as_an_image)(tensors, result)
+    return (_row_major if args[0].is_contiguous() else _as_an_image)(args, result)
+
+
+def _as_observed(op: Any, args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
+    """An FFT's layout depends on the library behind it, so the op is tried on zeros of the traced sizes."""
+    traced = map_leaves(lambda n: hint(size_of(n)), (args[0].shape, args[0].stride(), args[1:]))
+    if result.is_meta or not torch.get_device_module(result.device).is_available():
+        return None
+    with compat.real_tensors(), torch.no_grad():
+        blank = torch.zeros(span(*traced[:2]), dtype=args[0].dtype, device=result.device)
+        strides = op(blank.as_strided(*traced[:2]), *traced[2]).stride()
+    return sorted(range(result.dim()), key=lambda dim: -strides[dim])
 
 
 _ORDERS: dict[Order, str] = {
@@ -50,6 +63,7 @@ _ORDERS: dict[Order, str] = {
     _as_an_image: "max_unpool2d",
     _as_batch_norm: """native_batch_norm _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
         _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional""",
+    **{partial(_as_observed, getattr(aten, name).default): name for name in ("_fft_c2c", "_fft_c2r", "_fft_r2c")},
 }
 
 
@@ -73,7 +87,7 @@ def _laid_out(order: Order, compute: Callable[..., Any], *args: Any, **kwargs: A
     finally:
         _REPAIRING.reset(token)
     first = results if isinstance(results, Tensor) else results[0]
-    dims = order([arg for arg in args if isinstance(arg, Tensor)], first)
+    dims = order(args, first)
     if dims is None or compat.is_contiguous_or_false(in_order := first.permute(list(dims))):
         return results
     first = in_order.contiguous().permute([dims.index(dim) for dim in range(first.dim())])

@@ -178,6 +178,24 @@ def test_pooling_picks_eagers_element_among_ties_and_nans(kernel_target):
     check(kernel_target, function, x)
 
 
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_layouts_that_depend_on_the_device(kernel_target, dynamic):
+    def function(x, image, places):
+        return {
+            "fftn": torch.fft.fftn(x + 1),
+            "rfft2": torch.fft.rfft2(x, dim=(0, 1)),
+            "irfft": torch.fft.irfft(torch.fft.rfft(x, dim=0), dim=0),
+            "unpooled": F.max_unpool2d(image, places, 2),
+        }
+
+    with torch.device(kernel_target.device):
+        image = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+        inputs = torch.randn(5, 6, 7), *F.max_pool2d(image, 2, return_indices=True)
+    actual, expected = kernel_target.compile(function, dynamic=dynamic)(*inputs), function(*inputs)
+    assert {name: x.stride() for name, x in actual.items()} == {name: x.stride() for name, x in expected.items()}
+    torch.testing.assert_close(actual, expected)
+
+
 INDEXING = {
     "gather": lambda x, i: x.gather(0, i[:, None]),
     "gather from a broadcast": lambda x, i: x[:1].expand(5, 5).gather(0, i[:, None]),
