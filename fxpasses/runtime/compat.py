@@ -56,8 +56,18 @@ def storage_uses(storage: torch.UntypedStorage) -> Any:
     return _USES(storage._cdata)
 
 
-def has_storage_to_itself(tensor: torch.Tensor) -> bool:
-    return torch._C._storage_Use_Count(torch._C._storage_address(tensor)) == 1  # type: ignore[attr-defined]
+# use_count(storage_address(tensor)) is 1 if the tensor has its storage to itself.
+use_count, storage_address = torch._C._storage_Use_Count, torch._C._storage_address  # type: ignore[attr-defined]
+
+
+def address_test(positions: Sequence[int], addresses: Sequence[int]) -> Callable[[list[Any]], bool]:
+    """Says whether a list has tensors with these addresses at these positions."""
+    indices, by_position = list(positions), [0] * (max(positions, default=0) + 1)
+    for position, address in zip(positions, addresses, strict=True):
+        by_position[position] = address
+    if quick := getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None):  # only builds for CUDA have it
+        return lambda tensors: quick(tensors, by_position, indices)
+    return lambda tensors: all(tensors[i].data_ptr() == by_position[i] for i in indices)
 
 
 def likeness_test(tensor: torch.Tensor) -> Callable[[Any], bool]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -25,7 +26,21 @@ class Binding:
     run: Callable[[list[Any]], list[Any]]
     names: dict[str, Any]
     weights: list[StorageWeakRef]
+    has_its_weights: Callable[[list[Any]], bool]  # of a call's arguments
     last_call: int = 0
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Where library calls allocate. None of that outlives one launch, so all graphs on a stream could share it."""
+
+    handle: Any
+    is_common: bool
+
+
+# An allocator reserves megabytes for even the smallest pool. A large one is not shared, so that it goes with its graph.
+_COMMON_POOL_BYTES = 16 << 20
+_COMMON_POOLS: WeakValueDictionary[Hashable, Pool] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -35,13 +50,14 @@ class SharedMemory:
     stream: Any
     capacities: Mapping[Hashable, int]
     arena: torch.Tensor
-    pool: Any
+    pool: Pool
 
 
 class Lane:
     def __init__(self, kernels: Kernels, stream: Any) -> None:
         self.kernels, self.stream = kernels, stream
         self.bindings: dict[Any, Binding] = {}
+        self.likely: dict[Any, Binding] = {}  # by the sizes and one weight's address, which are quicker to read
         self.lenders: dict[int, Lender] = {}
         self.shared: SharedMemory | None = None
         self.outgrown = 0  # bytes that older bindings still hold
@@ -63,16 +79,26 @@ class Lane:
         reserve = capacities["pool"] if had else 0
         self.outgrown += self.nbytes
         if self.outgrown > _OUTGROWN_BYTES:
-            self.bindings, self.outgrown = {}, 0
-        pool = self.shared.pool if self.shared and self.bindings else None
+            self.bindings, self.likely, self.outgrown = {}, {}, 0
+        keeps_pool = self.shared and self.bindings and not self.shared.pool.is_common
+        pool = self.shared.pool if self.shared and keeps_pool else self._pool(capacities["pool"], reserve)
         self.lenders, self.shared = {}, None
-        backend, device = self.kernels.backend, self.kernels.device
         with torch.inference_mode(False):
-            arena = torch.empty(capacities["arena"], dtype=torch.uint8, device=device)
-        self.shared = SharedMemory(
-            self.stream, capacities, arena, pool or backend.memory_pool(device, self.stream, reserve)
-        )
+            arena = torch.empty(capacities["arena"], dtype=torch.uint8, device=self.kernels.device)
+        self.shared = SharedMemory(self.stream, capacities, arena, pool)
         return True
+
+    def _pool(self, nbytes: int, reserve: int) -> Pool:
+        backend, device = self.kernels.backend, self.kernels.device
+        if nbytes > _COMMON_POOL_BYTES:
+            return Pool(backend.memory_pool(device, self.stream, reserve), False)
+        key = id(backend), device, self.stream
+        pool = _COMMON_POOLS[key] = _COMMON_POOLS.get(key) or Pool(backend.memory_pool(device, self.stream, 0), True)
+        return pool
+
+    def forget(self, key: Any) -> None:
+        del self.bindings[key]
+        self.likely.clear()
 
     def names(self, sizing: Sizing, static: Set[int]) -> dict[str, Any]:
         """The globals of a replaying routine. The memory must have room for these sizes."""

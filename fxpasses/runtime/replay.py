@@ -109,7 +109,8 @@ class Replay:
                 stageable = (buffer for buffer, can in library_buffers(work.program).items() if can)
                 self.staged.update(buffer for buffer in stageable if self.moving.get(buffer) in moved)
         recording = Recording(work, self.moving, addresses, self.staged, self.loose)
-        with work.kernels.backend.record(work.kernels.device, memory.stream, memory.pool, work.calls) as recorder:
+        backend, device = work.kernels.backend, work.kernels.device
+        with backend.record(device, memory.stream, memory.pool.handle, work.calls) as recorder:
             recording.record(recorder, self.sized.memory(roots), (memory.arena, self.scratch_start))
         self.recordings.append(recording)
         self._switch(addresses)

@@ -67,6 +67,7 @@ class _Writer:
     def __init__(self, script: Script, backend: DeviceBackend, static: Set[int] | None) -> None:
         self.script, self.backend, self.static = script, backend, static
         self.replays = 0
+        self.seated: set[int] = set()
         self.constants: dict[str, Any] = {
             "__builtins__": {"globals": globals},
             "allocate": compat.allocator(script.device),
@@ -76,6 +77,8 @@ class _Writer:
             "launch_failed": launch_failed,
             "refs": sys.getrefcount,
             "shares_storage": shares_storage,
+            "storage_address": compat.storage_address,
+            "use_count": compat.use_count,
         }
         # These slots are no local variables: their tensors are ready before the call.
         self.ready = {slot: f"x{slot}" for slot in (*script.constants, *script.sizes)}
@@ -105,7 +108,8 @@ class _Writer:
             case Op():
                 lines = [f"x{stage.result} = {self.call(stage)}"]
             case Receive(slot=slot, layout=None):
-                lines = [f"if refs(x{slot}) > {VARIABLE_ALONE} or shares_storage(x{slot}): x{slot} = x{slot}.clone()"]
+                shared = f"use_count(storage_address(x{slot})) > 1 and shares_storage(x{slot})"  # the first is quick
+                lines = [f"if refs(x{slot}) > {VARIABLE_ALONE} or {shared}: x{slot} = x{slot}.clone()"]
             case Receive(slot=slot):
                 lines = [f"if not check{slot}.passes(x{slot}): x{slot} = check{slot}.conform(x{slot})"]
             case Show(slot=slot, root=root):
@@ -139,7 +143,9 @@ class _Writer:
         n, view = lending.views[root]
         counts = [f"loan{n}.uses.value", f"refs(loan{n}.storage)"]
         counts += [f"refs(views{n}[{i}])" for i in range(len(lending.layouts[n]))]
-        check = f"if loan{n}.shown is not views{n} or {' + '.join(counts)} != loan{n}.own: seat{n}.renew(globals())"
+        shown_elsewhere = "" if n in self.seated else f"loan{n}.shown is not views{n} or "  # by another routine
+        self.seated.add(n)
+        check = f"if {shown_elsewhere}{' + '.join(counts)} != loan{n}.own: seat{n}.renew(globals())"
         return [check, f"x{root} = views{n}[{view}].detach()"] if home == "gradient" else [check]
 
     def piece(self, i: int, piece: Piece) -> list[str]:

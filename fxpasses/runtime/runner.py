@@ -72,10 +72,14 @@ class Runner:
         try:
             self.calls += 1
             static = self.static
-            key = sizes, tuple(map(Tensor.data_ptr, map(args.__getitem__, static)))
-            binding = lane.bindings.get(key) or self._bind(lane, key, static, args)
-            if binding is None:
-                return self.uncaptured(sizes, profiling)(args)
+            clue = sizes, args[static[-1]].data_ptr() if static else 0
+            binding = lane.likely.get(clue)
+            if binding is None or not binding.has_its_weights(args):
+                key = sizes, tuple([args[slot].data_ptr() for slot in static])
+                binding = lane.bindings.get(key) or self._bind(lane, key, static, args)
+                if binding is None:
+                    return self.uncaptured(sizes, profiling)(args)
+                lane.likely[clue] = binding
             binding.last_call = self.calls
             run = self.routine(frozenset(static), True).function(binding.names) if profiling else binding.run
             return run(args)
@@ -100,7 +104,8 @@ class Runner:
                 return None
             names = lane.names(sizing, set(static))
             run = self.routine(frozenset(static), False).function(names)
-            lane.bindings[key] = Binding(run, names, [self.last_weights[slot][1] for slot in static])
+            weights = [self.last_weights[slot][1] for slot in static]
+            lane.bindings[key] = Binding(run, names, weights, compat.address_test(static, key[1]))
             return lane.bindings[key]
 
     def _notice_replaced_weights(self, static: Sequence[int], addresses: Sequence[int], args: list[Any]) -> None:
@@ -113,6 +118,8 @@ class Runner:
         settled = tuple(slot for slot in self.static if self.replacements[slot] <= _REPLACEMENTS)
         if len(settled) < len(self.static):
             self.static = settled  # older keys are longer, and so never match again
+            for lane in self.lanes:
+                lane.likely.clear()
 
     def _has_vacancy(self, lane: Lane) -> bool:
         limit = self.options.max_recordings
@@ -121,7 +128,7 @@ class Runner:
         if lane.bindings:
             key, oldest = min(lane.bindings.items(), key=lambda item: item[1].last_call)
             if self.calls - oldest.last_call > _IDLE_CALLS * limit or any(ref.expired() for ref in oldest.weights):
-                del lane.bindings[key]
+                lane.forget(key)
                 return True
         return False
 

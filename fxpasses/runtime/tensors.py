@@ -107,7 +107,7 @@ def _storage_holders(tensor: Tensor) -> int:
 
 def shares_storage(tensor: Tensor) -> bool:
     """Whether anything but this tensor refers to its memory."""
-    return not compat.has_storage_to_itself(tensor) and _storage_holders(tensor) > _STORAGE_ALONE
+    return compat.use_count(compat.storage_address(tensor)) > 1 and _storage_holders(tensor) > _STORAGE_ALONE
 
 
 def _count_alone() -> tuple[int, int]:

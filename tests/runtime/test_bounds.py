@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxpasses.runtime.loans import Lender
 from fxpasses.runtime.replay import Replay
-from tests.comparing import same
+from tests.comparing import check, same
 from tests.runtime.custom_ops import HOST, MIX, mix, mixed
 
 
@@ -129,6 +129,22 @@ def test_dropping_the_function_frees_gpu_memory(cuda_target):
     torch.compiler.reset()
     assert allocated_bytes() - allocated < x.nbytes
     assert reserved_bytes() - reserved < x.nbytes
+
+
+def test_small_graphs_share_the_pool_of_their_library_calls(cuda_target):
+    def pools():
+        reserved_bytes()
+        return {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()}
+
+    functions = [lambda x: x.sort().values + 1, lambda x: x.sort(0).values * 2, lambda x: x.topk(3).values - 1]
+    compiled, counts = [cuda_target.compile(function) for function in functions], []
+    for fast, function in zip(compiled, functions):
+        check(fast, function, lambda step: (torch.randn(64, 64, device="cuda"),))
+        counts.append(len(pools()))
+    assert len(set(counts)) == 1
+    x = torch.randn(64, 64, device="cuda")
+    same([fast(x) for fast in compiled], [function(x) for function in functions])
+    cuda_target.assert_replayed()
 
 
 def test_sizes_share_gpu_memory(cuda_target):

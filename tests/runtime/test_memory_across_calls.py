@@ -86,6 +86,19 @@ def test_parameters_reloaded_and_swapped(target):
     target.assert_replayed()
 
 
+@torch.no_grad()
+def test_any_one_weight_may_move(kernel_target):
+    model = Block().to(kernel_target.device)
+    compiled = kernel_target.compile(model, split_ops=MIX, fullgraph=True)
+    abandoned = []
+    for weight in model.parameters():
+        check(compiled, model, lambda step: (torch.randn(3, 4, device=kernel_target.device),), calls=3)
+        abandoned.append(weight.data)
+        weight.data = torch.randn_like(weight)
+    check(compiled, model, lambda step: (torch.randn(3, 4, device=kernel_target.device),), calls=3)
+    kernel_target.assert_replayed()
+
+
 def test_offset_expanded_and_strided_inputs(target):
     """Inputs may be broadcast, have gaps, and start at a different offset on each call."""
 
