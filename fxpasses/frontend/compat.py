@@ -88,6 +88,14 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+def overlapping(tensors: list[torch.Tensor]) -> Iterable[int]:
+    """The positions of those tensors of one storage that may share an element with another, as tracing judges it."""
+    return torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False)
+
+
 def write_count(tensor: torch.Tensor) -> int | None:
     """How often the tensor or a view of it was written, or None where torch does not count."""
     return None if tensor.is_inference() else tensor._version
@@ -284,6 +292,12 @@ def outputs_rebuilt_from_inputs() -> frozenset[int]:
     first = len(meta.tokens) + meta.num_mutated_inp_runtime_indices
     kinds = (OutputType.is_input, OutputType.alias_of_input)
     return frozenset(first + i for i, output in enumerate(meta.output_info) if output.output_type in kinds)
+
+
+def written_arguments(count: int) -> frozenset[int]:
+    """Which of Dynamo's `count` arguments the graph being compiled writes. None is given if some were merged."""
+    inputs = _metadata().input_info
+    return frozenset(i for i, info in enumerate(inputs) if info.mutates_data and len(inputs) == count)
 
 
 def direct_call_writes() -> tuple[int, ...] | None:

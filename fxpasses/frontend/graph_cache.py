@@ -42,7 +42,7 @@ class TraceEntries:
     def __init__(self, store: Store, key: str, keyed_ops: frozenset[OpOverload], inputs_alias: bool) -> None:
         self.store, self.key, self.keyed_ops, self.inputs_alias = store, key, keyed_ops, inputs_alias
         self.storable = True
-        self.direct_writes: tuple[int, ...] | None = None
+        self.notes: Any = None  # what the caller learned while tracing, and needs again after a load
         self.loaded: list[Any] = []
         self.error: Exception | None = None
 
@@ -64,7 +64,7 @@ class TraceEntries:
             for guards, data in self._variants().items():
                 if holds(guards):
                     with compat.real_tensors():
-                        self.loaded, (entry, self.direct_writes) = map(pickle.loads, data)
+                        self.loaded, (entry, self.notes) = map(pickle.loads, data)
                     return entry, self.loaded
         except Exception as error:  # The bytes passed their checksum, so this is a bug, and torch would hide it.
             self.error = error
@@ -74,7 +74,7 @@ class TraceEntries:
         if not self.storable:
             return
         with compat.real_tensors():
-            data = _pickled(compiled, (pickle.PicklingError,)), _pickled((entry, self.direct_writes), _ANY_REFUSAL)
+            data = _pickled(compiled, (pickle.PicklingError,)), _pickled((entry, self.notes), _ANY_REFUSAL)
         if None in data:
             return
         variants = [*{**self._variants(), guards: data}.items()][-_VARIANTS:]

@@ -13,18 +13,13 @@ import torch
 from torch import Tensor, fx
 
 from fxpasses.frontend import compat, mask_formulas, nodes
+from fxpasses.frontend.attention import arguments_of, attention_calls, example, set_arguments
 from fxpasses.frontend.mask_formulas import Unprovable
 from fxpasses.frontend.nodes import aten, storages
 
 if TYPE_CHECKING:
     from fxpasses.partition import CutSet
 
-_ATTENTION = (
-    torch.nn.functional.scaled_dot_product_attention,
-    aten.scaled_dot_product_attention,
-    aten.scaled_dot_product_attention.default,
-)
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 # The position of an argument that lends only its shape, type or device.
 _TEMPLATE = dict.fromkeys(("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like"), 0)
 _TEMPLATE |= dict.fromkeys(("to", "type_as", "expand_as"), 1)
@@ -32,32 +27,25 @@ _EVALUATION_LIMIT = 1 << 24  # elements
 
 
 def simplify_attention_masks(gm: fx.GraphModule, cuts: CutSet) -> None:
-    everything = [node for module in nodes.graphs_of(gm) for node in module.graph.nodes]
-    attention = [node for node in everything if node.op == "call_function" and node.target in _ATTENTION]
-    if not attention or cuts.names(aten.scaled_dot_product_attention.default):
+    attention = attention_calls(gm, cuts)
+    if not attention:
         return
-    prover = _Prover(everything, cuts)
+    prover = _Prover([node for module in nodes.graphs_of(gm) for node in module.graph.nodes], cuts)
     verdicts: dict[object, str | None] = {}
     for node in attention:
-        arguments: dict[str, Any] = {**dict(zip(_PARAMETERS, node.args)), **node.kwargs}
+        arguments = arguments_of(node)
         mask = arguments.get("attn_mask")
         if not isinstance(mask, fx.Node) or arguments.get("is_causal", False) is not False:
             continue
-        lengths = [_example(arguments[name]).shape[-2] for name in ("query", "key")]
+        lengths = [example(arguments[name]).shape[-2] for name in ("query", "key")]
         key = (prover.outer.get(mask, mask), str(lengths))
         if key not in verdicts:
             verdicts[key] = prover.classify(mask, lengths)
         if verdicts[key] is not None:
-            arguments.update(attn_mask=None, is_causal=verdicts[key] == "causal")
-            node.args = tuple(arguments.pop(name) for name in _PARAMETERS[:3])
-            node.kwargs = arguments
+            set_arguments(node, arguments | {"attn_mask": None, "is_causal": verdicts[key] == "causal"})
     if any(verdicts.values()):
         for module in nodes.graphs_of(gm):
             module.recompile()
-
-
-def _example(argument: Any) -> Any:
-    return fx.map_arg(argument, lambda node: node.meta.get("example_value"))
 
 
 class _Prover:
@@ -68,13 +56,13 @@ class _Prover:
         self.outer: dict[fx.Node, Any] = {}  # what a checkpointed region's placeholders stand for
         self.writes: dict[int, set[int | None]] = {}  # by storage: the write counts of the tensors in it
         for node in everything:
-            if isinstance(fake := _example(node), Tensor):
+            if isinstance(fake := example(node), Tensor):
                 self.writes.setdefault(compat.storage_id(fake), set()).add(compat.write_count(fake))
             if node.target is compat.tag_activation_checkpoint:
                 body = getattr(node.graph.owning_module, node.all_input_nodes[0].target)  # type: ignore[arg-type]
                 self.outer.update(zip(body.graph.find_nodes(op="placeholder"), node.args[1:]))
             elif _may_write_uncounted(node.target):
-                for storage in storages(_example(node.all_input_nodes)):
+                for storage in storages(example(node.all_input_nodes)):
                     self.writes.setdefault(storage, set()).add(None)
         # A region's body comes after the graph that calls it, but its nodes follow only their own ancestors.
         self.order = {node: i for i, node in enumerate(everything)}
@@ -83,13 +71,13 @@ class _Prover:
         """Gives "open" if the mask hides nothing, "causal" if it hides just the later keys, else None."""
         try:
             steps = self._ancestors(mask)
-            shapes = [fake.shape for fake in map(_example, steps) if isinstance(fake, Tensor)]
+            shapes = [fake.shape for fake in map(example, steps) if isinstance(fake, Tensor)]
             fixed = all(isinstance(size, int) for shape in (*shapes, lengths) for size in shape)
-            symbols = any(isinstance(_example(x), torch.SymInt) for step in steps for x in step.all_input_nodes)
+            symbols = any(isinstance(example(x), torch.SymInt) for step in steps for x in step.all_input_nodes)
             if fixed and not symbols and max(shape.numel() for shape in shapes) <= _EVALUATION_LIMIT:
                 return _classify_values(self._replay(steps, mask, _evaluate), lengths)
             formula = self._replay(steps, mask, mask_formulas.apply)
-            return mask_formulas.classify(formula, _example(mask).shape, lengths)
+            return mask_formulas.classify(formula, example(mask).shape, lengths)
         except Unprovable:
             return None
 
@@ -98,7 +86,7 @@ class _Prover:
         pending = [mask]
         while pending:
             node = pending.pop()
-            if node in found or isinstance(_example(node), torch.SymInt):
+            if node in found or isinstance(example(node), torch.SymInt):
                 continue
             found.add(node)
             if node in self.outer:
@@ -116,12 +104,12 @@ class _Prover:
     def _replay(self, steps: list[fx.Node], mask: fx.Node, rule: Callable[..., Any]) -> Any:
         fakes: dict[fx.Node, Any] = {}
         follower = _Follower(rule, self.cuts)
-        with torch.inference_mode(False), _example(mask).fake_mode, compat.python_dispatcher(), follower:
+        with torch.inference_mode(False), example(mask).fake_mode, compat.python_dispatcher(), follower:
             for node in steps:
                 if node in self.outer:
-                    fakes[node] = fakes.get(self.outer[node], _example(node))
+                    fakes[node] = fakes.get(self.outer[node], example(node))
                     continue
-                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: fakes.get(x, _example(x)))  # type: ignore
+                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: fakes.get(x, example(x)))  # type: ignore
                 call: Any = getattr(Tensor, node.target, None) if isinstance(node.target, str) else node.target
                 if call is None:
                     raise Unprovable
@@ -129,7 +117,7 @@ class _Prover:
         for node, fake in fakes.items():
             # Dynamo's tensors have seen every write in the graph. Ours must have seen the same ones.
             if isinstance(fake, Tensor):
-                traced = _example(node)
+                traced = example(node)
                 if self.writes[compat.storage_id(traced)] != {compat.write_count(fake)} or traced.dtype != fake.dtype:
                     raise Unprovable
         return follower.value_of(fakes[mask])

@@ -80,7 +80,7 @@ def _keep_whole(
     op: OpOverload, stack: contextlib.ExitStack, original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     # A trial on the fake tensors underneath leaves nothing in the trace.
-    with compat.beneath_tracing((args, kwargs)) as (fake_args, fake_kwargs), _Recorder() as recorder:
+    with compat.beneath_tracing((args, kwargs)) as (fake_args, fake_kwargs), nodes.Recorder() as recorder:
         result = original(*fake_args, **fake_kwargs)
     aliases = nodes.storages(result) & nodes.storages((fake_args, fake_kwargs))
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in compat.tree_leaves((args, kwargs))):
@@ -93,7 +93,8 @@ def _keep_whole(
         stand_in = _stand_in(op)
         stack.enter_context(compat.kept_alive([stand_in]))
         return stand_in(*args, **kwargs)
-    inside = f"Name an op that it calls instead ({', '.join(recorder.names)}), or wrap" if recorder.names else "Wrap"
+    names = ", ".join(dict.fromkeys(compat.schema(called).name for called in recorder.ops))
+    inside = f"Name an op that it calls instead ({names}), or wrap" if names else "Wrap"
     raise OpNameError(
         f"Cannot cut at {op.name()}: torch inlines it, and it cannot be kept whole here because {obstacle}. "
         f"{inside} the call in a torch.library.custom_op and name that."
@@ -103,19 +104,6 @@ def _keep_whole(
 def _may_alias(op: OpOverload) -> bool:
     declared = any(formal.alias_info is not None for formal in compat.schema(op).returns)
     return declared or torch.Tag.maybe_aliasing_or_mutating in op.tags
-
-
-class _Recorder(compat.TorchDispatchMode):
-    """Lists the ops that do a composite's work."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: dict[str, None] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not func.is_view and func.namespace != "prim":
-            self.names[compat.schema(func).name] = None
-        return func(*args, **(kwargs or {}))
 
 
 @functools.cache

@@ -143,6 +143,19 @@ def run_fake(target: Any, args: Any, kwargs: Any, mode: Any = None) -> Any:
         return target(*args, **kwargs)
 
 
+class Recorder(compat.TorchDispatchMode):
+    """Lists the ops that do a composite's work."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[OpOverload] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view and func.namespace != "prim":
+            self.ops.append(func)
+        return func(*args, **(kwargs or {}))
+
+
 def refresh_alias(node: fx.Node) -> None:
     """Point a view's or an in-place op's fake value at its argument's storage, if a pass changed that."""
     if node.op != "call_function" or not node.args or not isinstance(node.args[0], fx.Node):

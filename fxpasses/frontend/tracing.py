@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
-from fxpasses.frontend import compat, named_ops
+from fxpasses.frontend import compat, named_ops, overlap
 from fxpasses.frontend.graph_cache import GraphCache, TraceEntries, entries_for
+from fxpasses.frontend.heads import share_repeated_heads
 from fxpasses.frontend.masks import simplify_attention_masks
 from fxpasses.frontend.nodes import storages, value
 from fxpasses.frontend.passes import remove_redundancy
@@ -57,6 +58,7 @@ def trace(
     static: frozenset[int] = frozenset()
     if isinstance(gm, fx.GraphModule):
         simplify_attention_masks(gm, cuts)
+        share_repeated_heads(gm, cuts)
         inputs = enumerate(zip(gm.graph.find_nodes(op="placeholder"), example_inputs))
         static = frozenset(i for i, (n, x) in inputs if compat.is_marked_static(n) or isinstance(x, torch.nn.Parameter))
     table = {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
@@ -77,12 +79,18 @@ def trace(
         if entries.error is not None:
             raise entries.error
         if entries.loaded and stages.first is None:
-            stages.first, stages.direct_writes = entries.loaded[0], entries.direct_writes
+            stages.first, (stages.written, stages.direct_writes) = entries.loaded[0], entries.notes
             stages.trains = len(entries.loaded) > 1
             with compat.unset_fake_temporarily():
                 for compiled in entries.loaded:
                     cache.on_load(compiled)
-    if stages.first is None or stages.direct_writes is None or not isinstance(gm, fx.GraphModule):
+    if not isinstance(gm, fx.GraphModule):
+        return wrapped
+    return overlap.guarded(_leanest(wrapped, stages), gm, example_inputs, stages.written, static)
+
+
+def _leanest(wrapped: Callable[..., Any], stages: _Stages) -> Callable[..., Any]:
+    if stages.first is None or stages.direct_writes is None:
         return wrapped
     # Dynamo guards on grad mode and autocast, which the wrappers would set around each call.
     if stages.trains:
@@ -139,6 +147,7 @@ class _Stages:
     saved_static: frozenset[str] = frozenset()
     first: Compiled | None = None
     trains: bool = False
+    written: frozenset[int] = frozenset()
     direct_writes: tuple[int, ...] | None = None
 
     def split(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -152,11 +161,13 @@ class _Stages:
         graph = self._describe_backward(gm) if kind == "backward" else self._describe_forward(gm, kind)
         for i, node in enumerate(gm.graph.find_nodes(op="placeholder")):
             node.meta = {**node.meta, "static": i in graph.static_inputs}  # the two passes share the old dict
-        if kind != "backward" and compat.takes_arguments_as_given(gm.graph, self.argument_count):
-            self.direct_writes = compat.direct_call_writes()
+        if kind != "backward":
+            self.written = compat.written_arguments(self.argument_count)
+            if compat.takes_arguments_as_given(gm.graph, self.argument_count):
+                self.direct_writes = compat.direct_call_writes()
         if self.entries:
             self.entries.inspect(gm)
-            self.entries.direct_writes = self.direct_writes
+            self.entries.notes = self.written, self.direct_writes
         with compat.unset_fake_temporarily():
             compiled = self.compile_graph(graph)
         if kind != "backward":
