@@ -17,7 +17,7 @@ import torch
 from fxpasses.cache import Store, digest, open_store, source_digest
 from fxpasses.codegen.lower import user_decompositions
 from fxpasses.codegen.target import Target
-from fxpasses.codegen.templates import LookupTable, heuristics_key
+from fxpasses.codegen.templates import LookupTable, has_custom_heuristics
 from fxpasses.devices import DeviceBackend, InterpreterBackend, backend_for
 from fxpasses.errors import DeviceError, OptionError
 from fxpasses.options import Options
@@ -73,7 +73,7 @@ class Setting:
     @cached_property
     def code_key(self) -> str | None:
         """For generated programs, or None if a user's heuristic has a say in them."""
-        if heuristics_key(self.device.type) is None:
+        if has_custom_heuristics(self.device.type):
             return None
         options, backends = self.options, torch.backends
         precision = [owner.fp32_precision for owner in (backends, backends.cuda.matmul, backends.mkldnn.matmul)]  # type: ignore[attr-defined]

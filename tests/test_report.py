@@ -7,6 +7,7 @@ from multiprocessing import get_context
 import pytest
 import torch
 
+from fxpasses import to_dot
 from fxpasses.errors import OpNameError, OptionError
 from fxpasses.partition.plan import Plan
 from fxpasses.report import Report, dump, explain
@@ -180,3 +181,11 @@ def test_the_dump_dir_option_writes_each_graph(tmp_path):
     report = explain(model, options={**CUT, "dump_dir": str(tmp_path)})(torch.ones(4, requires_grad=True))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["graph_000_forward", "graph_001_backward"]
     assert {path.read_text() for path in tmp_path.glob("*/kernels/*.py")} == {k.source for k in report.kernels}
+
+
+def test_a_partition_of_views_is_not_counted_as_a_cut():
+    report = explain(lambda x: x.t().sin().t(), options={"split_ops": ["aten::sin"]})(torch.ones(2, 3))
+    (plan,), summary = report.plans, json.loads(report.to_json())
+    assert [partition.is_cut for partition in plan.partitions] == [False, True, False]
+    assert summary["graphs"][0]["cuts"] == 1 and [group["reason"] for group in summary["cuts"]] == ["named"]
+    assert to_dot(report).source.count("shape=octagon") == 1

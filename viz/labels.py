@@ -55,7 +55,7 @@ def graph_title(graph: Graph, number: int | None) -> Label:
     partitions = graph.plan.partitions
     name = f"{graph.kind} graph".capitalize() if graph.kind else "Plan"
     captured = plural(sum(p.capturable for p in partitions), "capturable partition")
-    facts = f"{captured} and {plural(sum(bool(p.reasons) for p in partitions), 'cut')} on {graph.device}"
+    facts = f"{captured} and {plural(sum(p.is_cut for p in partitions), 'cut')} on {graph.device}"
     if number is None:
         return ((Span(name, "heading"),), (Span(facts, "muted"),))
     # Among the graphs that Dynamo broke a model into, only the source tells one from another.
@@ -92,7 +92,7 @@ def cut(partition: Partition, count: int) -> Label:
     ops = [short_op(node.op) for node in partition.nodes]
     ops = list(dict.fromkeys(op for op in ops if op != "getitem")) or ops
     label: Label = ((Span(clip(tally(ops, _CODE_WIDTH), _WIDTH), "name"), _count(count)),)
-    if not partition.reasons:
+    if not partition.is_cut:
         return (*label, (Span("launches nothing, so it is not captured", "muted"),))
     causes: dict[str, Reason] = {}  # the first reason on a line is the cause, and the others follow from it
     for reason in partition.reasons:

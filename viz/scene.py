@@ -89,7 +89,7 @@ def _side_by_side(left: Graph, right: Graph) -> bool:
     """A backward graph stands beside its forward graph. Others pair up only without cuts, which make them wide."""
     if right.kind != "inference":
         return right.kind == "backward"
-    return not any(p.reasons for graph in (left, right) for p in graph.plan.partitions)
+    return not any(p.is_cut for graph in (left, right) for p in graph.plan.partitions)
 
 
 def boxes(items: Iterable[Box | Group]) -> Iterator[Box]:
@@ -175,7 +175,7 @@ class _GraphDrawer:
         notes = self._notes.get(position, ())
         if not partition.capturable:
             self._tops[position] = self._bottoms[position] = Port(name)
-            return Box(name, "cut" if partition.reasons else "views", labels.cut(partition, count) + notes, name)
+            return Box(name, "cut" if partition.is_cut else "views", labels.cut(partition, count) + notes, name)
         code = self.graph.code.get(partition.name)
         if self.detail == "ops" and partition.nodes:
             children = self._ops(position)

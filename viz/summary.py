@@ -111,7 +111,7 @@ def _graph_figures(graph: Graph) -> dict[str, Any]:
         "device": graph.device,
         "partitions": len(capturable),
         "distinct": len({p.fingerprint or p.name for p in capturable}),
-        "cuts": sum(bool(p.reasons) for p in graph.plan.partitions),
+        "cuts": sum(p.is_cut for p in graph.plan.partitions),
         "kernel_launches": kernels,
         "library_calls": len(graph.steps) - kernels,
         "bytes_copied": sum(sum(code.copied.values()) for code in graph.code.values()),
@@ -121,7 +121,8 @@ def _graph_figures(graph: Graph) -> dict[str, Any]:
 def _cuts_by_reason(graphs: Sequence[Graph]) -> list[dict[str, Any]]:
     """One site for each source line. Its first reason is the cause, and those in "also" mostly follow from it."""
     kinds: dict[str, dict[str, dict[str, Any]]] = {}
-    reasons = Counter(reason for graph in graphs for p in graph.plan.partitions for reason in p.reasons)
+    cuts = (p for graph in graphs for p in graph.plan.partitions if p.is_cut)
+    reasons = Counter(reason for cut in cuts for reason in cut.reasons)
     for reason, count in reasons.items():
         sites, line = kinds.setdefault(reason.kind, {}), reason.source or reason.detail
         if line in sites:

@@ -2,7 +2,7 @@
 
 from fxpasses.codegen.templates.choices import Choice, Extras, generate_choices
 from fxpasses.codegen.templates.expansions import TEMPLATES
-from fxpasses.codegen.templates.heuristics import heuristics_key, override_heuristic, register_heuristic
+from fxpasses.codegen.templates.heuristics import has_custom_heuristics, override_heuristic, register_heuristic
 from fxpasses.codegen.templates.problem import Problem
 from fxpasses.codegen.templates.selection import Decision, Selector
 from fxpasses.codegen.templates.table import Entry, LookupTable
@@ -17,7 +17,7 @@ __all__ = [
     "Problem",
     "Selector",
     "generate_choices",
-    "heuristics_key",
+    "has_custom_heuristics",
     "override_heuristic",
     "register_heuristic",
 ]

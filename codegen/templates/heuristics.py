@@ -60,7 +60,7 @@ def heuristic_for(template: str, device_type: str, op: str, device: DeviceHeuris
     return [*overrides[::-1], *registered, default][0]
 
 
-def heuristics_key(device_type: str) -> str | None:
-    """For a cache key. None if a user's function has a say on this device, since code has no key."""
+def has_custom_heuristics(device_type: str) -> bool:
+    """Whether a user's function has a say on this device. Code has no cache key."""
     custom = [*_REGISTERED, *(key for key, _ in _OVERRIDES)]
-    return None if any(device in (None, device_type) for _, device, _ in custom) else "default"
+    return any(device in (None, device_type) for _, device, _ in custom)

@@ -27,7 +27,6 @@ from torch._higher_order_ops.effects import _get_effect as effect_of
 from torch._higher_order_ops.effects import with_effects
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional, triton_kernel_wrapper_mutation
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch._library.triton import triton_ops_to_kernels
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
@@ -38,6 +37,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from fxpasses.partition.compat import is_marked_static, is_triton_op, schema, storage_id
 
 __all__ = [
     "FakeTensor",
@@ -51,9 +52,13 @@ __all__ = [
     "flatten_graph_inputs",
     "get_mutable_args",
     "is_dense",
+    "is_marked_static",
     "is_sym_node",
+    "is_triton_op",
     "must_recompute",
     "python_dispatcher",
+    "schema",
+    "storage_id",
     "tag_activation_checkpoint",
     "tree_leaves",
     "tree_map_only",
@@ -64,12 +69,9 @@ __all__ = [
 ]
 
 real_tensors = _disable_current_modes
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]  # a quick `storage_id` for plain tensors
 
 # Ops and tensors
-
-
-def schema(op: OpOverload) -> torch.FunctionSchema:
-    return op._schema
 
 
 def is_erased(node: fx.Node) -> bool:
@@ -81,14 +83,6 @@ def formula_to_nodes(graph: fx.Graph, formula: Any, symbols: dict[Any, fx.Node])
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
     return sympy_interp(PythonReferenceAnalysis, proxies, formula).node
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share memory, for as long as one of them lives."""
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
-
-
-storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def overlapping(tensors: list[torch.Tensor]) -> Iterable[int]:
@@ -104,10 +98,6 @@ def write_count(tensor: torch.Tensor) -> int | None:
 def is_composite(op: OpOverload) -> bool:
     """Whether tracing replaces the op with the ops that it calls."""
     return op._can_decompose()
-
-
-def is_triton_op(op: OpOverload) -> bool:
-    return op._schema.name in triton_ops_to_kernels
 
 
 def has_autocast_rule(op: OpOverload) -> bool:
@@ -232,10 +222,6 @@ def boxed(compiled: Callable[..., Any], *, backward: bool, receipt: Receipt | No
     if receipt is not None:
         call._fx_graph_cache_key = receipt  # torch copies this into the entry that it asks to be saved
     return call
-
-
-def is_marked_static(dynamo_input: fx.Node) -> bool:
-    return bool(dynamo_input.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
 def is_static(placeholder: fx.Node, static_arguments: frozenset[int]) -> bool:

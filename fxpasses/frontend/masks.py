@@ -153,7 +153,7 @@ class _Follower(compat.TorchDispatchMode):
         }
         if func.namespace == "prim" or func.__name__.startswith("sym_"):
             return func(*args, **kwargs)
-        if not nodes.is_builtin(func) or self.cuts.names(func) or func.overloadpacket in nodes.UNINITIALIZED:
+        if not nodes.is_builtin(func) or self.cuts.names(func) or nodes.only_allocates(func):
             raise Unprovable
         integer_index = func is aten.index.Tensor and all(x is None or x.dtype == torch.int64 for x in args[1])
         if unknowable.intersection(func.tags) and not integer_index:

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fxpasses.errors import FxpassesError
 from fxpasses.frontend import compat
 from fxpasses.frontend.compat import OpOverload
+from fxpasses.partition.calls import ALLOCATIONS, traits
 
 if TYPE_CHECKING:
     from fxpasses.partition import CutSet
@@ -23,16 +24,6 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 FUNCTIONALIZED = (compat.auto_functionalized, compat.auto_functionalized_v2)
-UNINITIALIZED = (
-    aten.empty,
-    aten.empty_like,
-    aten.empty_permuted,
-    aten.empty_strided,
-    aten.new_empty,
-    aten.new_empty_strided,
-    torch.ops.prims.empty_strided,
-    torch.ops.prims.empty_permuted,
-)
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten", "seq_nr", "custom")
 
 
@@ -82,6 +73,11 @@ def is_builtin(op: OpOverload) -> bool:
     return op.namespace in ("aten", "prims")
 
 
+def only_allocates(op: Any) -> bool:
+    """Whether the result holds whatever its memory held."""
+    return isinstance(op, OpOverload) and traits(op).name in ALLOCATIONS
+
+
 def is_named(node: fx.Node, cuts: CutSet) -> bool:
     op = called_op(node)
     return isinstance(op, OpOverload) and cuts.names(op)
@@ -119,7 +115,7 @@ def is_pure(node: fx.Node, cuts: CutSet) -> bool:
 def is_view(node: fx.Node) -> bool:
     """Whether the node only gives another name to (part of) its first argument."""
     if isinstance(node.target, OpOverload):
-        return is_builtin(node.target) and (node.target.is_view or node.target is aten._unsafe_view.default)
+        return traits(node.target).is_view
     return node.target is operator.getitem
 
 

@@ -76,7 +76,7 @@ def remove_redundancy(graph: fx.Graph, cuts: CutSet) -> None:
         if nodes.is_named(node, cuts):
             # Sharing across a cut would add tensors to the boundary, and make equal layers differ.
             seen.clear()
-        if not nodes.is_pure(node, cuts) or getattr(node.target, "overloadpacket", None) in nodes.UNINITIALIZED:
+        if not nodes.is_pure(node, cuts) or nodes.only_allocates(node.target):
             continue
         if _is_identity(node) and can_share(node, node.all_input_nodes[0], is_twin=False):
             nodes.replace(node, node.all_input_nodes[0])

@@ -25,6 +25,7 @@ SIZE_QUERIES = aten(
     "sym_is_contiguous element_size is_floating_point is_complex _assert_tensor_metadata"
 )
 ALLOCATIONS = aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+ALLOCATIONS |= {"prims::empty_strided", "prims::empty_permuted"}
 SIZE_CHECKS = aten("_assert_scalar sym_constrain_range sym_constrain_range_for_size")
 # These return their argument's storage, though their schemas do not say so.
 UNDECLARED_VIEWS = aten("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")

@@ -144,8 +144,9 @@ def forget_constant(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def storage_id(tensor: torch.Tensor) -> int | None:
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, for as long as one of them lives. A sparse tensor equals only itself."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 def is_symbolic(tensor: torch.Tensor) -> bool:
@@ -169,6 +170,10 @@ def expression(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
 
 
 # Modules and graphs
+
+
+def is_marked_static(dynamo_input: fx.Node) -> bool:
+    return bool(dynamo_input.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -86,10 +86,10 @@ class Dataflow:
         is_weight = node.op == "get_attr" or _is_static(node) or isinstance(example, torch.nn.Parameter)
         storage = Storage(facts.summary(node).nbytes, GRAPH_INPUT, is_weight)
         for tensor in tensors(example):
-            if (identity := compat.storage_id(tensor)) is not None:
-                self.aliases.join(node, identity)
-                storage = self._shared.setdefault(identity, storage)
-                storage.nbytes = max(storage.nbytes, facts.summary(node).nbytes)
+            identity = compat.storage_id(tensor)
+            self.aliases.join(node, identity)
+            storage = self._shared.setdefault(identity, storage)
+            storage.nbytes = max(storage.nbytes, facts.summary(node).nbytes)
         if example is UNKNOWN:
             self.aliases.join(node, "inputs that nothing is known about")
         self.storage_of[node] = storage
@@ -140,8 +140,8 @@ class Dataflow:
         """Fake tensors also show aliasing that a schema leaves out."""
         for node in self.storage_of:
             value = self.facts.value(node)
-            if isinstance(value, torch.Tensor) and (identity := compat.storage_id(value)) is not None:
-                self.aliases.join(node, identity)
+            if isinstance(value, torch.Tensor):
+                self.aliases.join(node, compat.storage_id(value))
 
     def _order_side_effects(self) -> None:
         last_ordered = last_random = last_opaque = None
@@ -199,13 +199,13 @@ class Dataflow:
 
 def _is_static(node: fx.Node) -> bool:
     """The backend marks weights itself; Dynamo marks them in its own way."""
-    return bool(node.meta.get("static") or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+    return bool(node.meta.get("static") or compat.is_marked_static(node))
 
 
 def _is_wait(node: fx.Node, facts: Facts) -> bool:
     return any(call.traits.name.endswith("::wait_tensor") for call in facts.calls(node))
 
 
-def _state(node: fx.Node) -> list[int | None]:
+def _state(node: fx.Node) -> list[int]:
     module = attribute(node)
     return [compat.storage_id(tensor) for tensor in (*module.parameters(), *module.buffers())]

@@ -120,14 +120,10 @@ def _module(module: torch.nn.Module, facts: Facts) -> str:
 def _layout(value: Any, with_offset: bool) -> str:
     if isinstance(value, (tuple, list)):
         return f"({','.join(_layout(item, with_offset) for item in value)})"
+    if value is UNKNOWN:
+        return "?"
     if not isinstance(value, torch.Tensor):
-        return (
-            "?"
-            if value is UNKNOWN
-            else _literal(value)
-            if isinstance(value, (*_BY_REPR, float, *SYMBOLS))
-            else "object"
-        )
+        return _literal(value) if isinstance(value, (*_BY_REPR, float, *SYMBOLS)) else "object"
     if value.layout is not torch.strided or value.is_nested:
         return f"{value.dtype} {value.device} {value.layout}"
     sizes = [size_text(size) for size in (*value.shape, *value.stride(), value.storage_offset() if with_offset else 0)]

@@ -161,8 +161,8 @@ def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -
     return compat.pytree.tree_map_only(torch.Tensor, function, value) if tensors(value) else value
 
 
-def _storages(value: Any) -> set[int | None]:
-    return {compat.storage_id(tensor) for tensor in tensors(value)} - {None}
+def _storages(value: Any) -> set[int]:
+    return {compat.storage_id(tensor) for tensor in tensors(value)}
 
 
 def _invoke(node: fx.Node, state: dict[str, torch.Tensor], args: Any, kwargs: Any) -> Any:

@@ -19,8 +19,8 @@ from fxpasses.codegen.templates import (
     Selector,
     choices,
     generate_choices,
+    has_custom_heuristics,
     heuristics,
-    heuristics_key,
     override_heuristic,
     register_heuristic,
 )
@@ -115,7 +115,7 @@ def test_nested_overrides_unwind_in_order():
 
 def test_only_a_device_with_a_users_heuristic_loses_its_cache_key():
     register_heuristic("tiled", "npu")(lambda problem, card: [{}])
-    assert heuristics_key("npu") is None and heuristics_key("cuda") is not None
+    assert has_custom_heuristics("npu") and not has_custom_heuristics("cuda")
 
 
 def test_a_heuristic_for_no_template_is_an_error():
