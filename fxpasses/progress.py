@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -12,6 +13,9 @@ T = TypeVar("T")
 
 class _Bar(tqdm):
     monitor_interval = 0  # no background thread
+
+
+_Bar.set_lock(threading.RLock())  # tqdm's own is a system semaphore, which a killed process leaks
 
 
 def progress(items: Iterable[T], title: str, total: int) -> Iterable[T]:

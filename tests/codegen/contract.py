@@ -60,6 +60,7 @@ def _first(wrong, actual, expected):
 
 def value_difference(actual, expected, reference, scale):
     """Says how the values break the contract, or returns None. `scale` is the size of the largest operand."""
+    actual, expected = actual.cpu(), expected.cpu()  # each wait for a GPU is slow when many workers share it
     if expected.is_complex():
         actual, expected = (torch.view_as_real(tensor.resolve_conj()) for tensor in (actual, expected))
     if not expected.is_floating_point():
@@ -68,7 +69,7 @@ def value_difference(actual, expected, reference, scale):
         reference = expected
 
     precision = torch.finfo(expected.dtype)
-    actual, expected, reference = (tensor.double() for tensor in (actual, expected, reference))
+    actual, expected, reference = (tensor.cpu().double() for tensor in (actual, expected, reference))
     finite = expected.isfinite()
     reference = reference.where(finite & reference.isfinite(), expected)
     eager_error = largest([expected - reference])
