@@ -117,6 +117,8 @@ class _Lowering:
         rule = RULES.get(node.target) if isinstance(node.target, compat.OpOverload) else None
         if rule is None:
             return NotImplemented
+        if node.target is aten.as_strided_scatter.default:
+            args, kwargs = _with_relative_offset(node, args, kwargs), {}
         in_place = compat.schema(node.target).is_mutable  # type: ignore[arg-type]
         out = args[0] if in_place else map_leaves(lambda result: self.fresh(result, "scratch"), fake)
         given = list(leaves((args, kwargs)))
@@ -204,6 +206,13 @@ class _Lowering:
         if not 0 < hint(view.numel) * view.dtype.itemsize < whole or not _is_disjoint(view):
             return False
         return self.builder.is_pending(view) or whole <= _SMALL_BYTES
+
+
+def _with_relative_offset(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """The op counts its offset from the start of the base's storage, of which a View knows nothing."""
+    *others, offset = _by_name(node.target, args, kwargs).values()
+    start = size_of(node.all_input_nodes[0].meta["val"].storage_offset())
+    return *others, 0 if offset is None else normal(offset - start)
 
 
 def _sizes(values: Any) -> tuple[Any, ...]:

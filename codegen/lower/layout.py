@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fxpasses.codegen.ir.index import Index, constant
-from fxpasses.codegen.ir.program import Store, View
+from fxpasses.codegen.ir.index import Index, constant, coordinates, dense_order
+from fxpasses.codegen.ir.program import Store, View, span
 from fxpasses.codegen.ir.sizes import Size, hint, known_le, normal
 from fxpasses.codegen.ir.values import TRUE, Value, below, cast, inside, position, where
 from fxpasses.codegen.lower.builder import Builder
@@ -173,6 +173,22 @@ def _select_scatter(builder: Builder, out: View, base: View, source: View, dim: 
         return where(inside(at[dim] - index, 1), new, builder.read(base, at))
 
     builder.define(out, formula)
+
+
+@rule(aten.as_strided_scatter)
+def _as_strided_scatter(
+    builder: Builder, out: View, base: View, source: View, size: Any, stride: Any, start: Size
+) -> Any:
+    """`start` counts from the base's first element: see `_with_relative_offset` in graph.py."""
+    region = View(out.buffer, out.dtype, tuple(size), tuple(stride), start)
+    end = normal(start + span(region.sizes, region.strides))
+    if out.strides != base.strides or not (known_le(0, start) and known_le(end, out.buffer.numel)):
+        return NotImplemented
+    if region.numel == out.buffer.numel and dense_order(region.address(coordinates(region.sizes))) is not None:
+        return builder.define(region, lambda at: builder.read(source, at))
+    builder.define(out, lambda at: builder.read(base, at))
+    _overwrite(builder, region, region, source)
+    return out
 
 
 @rule(aten.diagonal_scatter)

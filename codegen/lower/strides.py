@@ -48,8 +48,8 @@ def _as_batch_norm(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
 def _as_observed(op: Any, args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
     """An FFT's layout depends on the library behind it, so the op is tried on zeros of the traced sizes."""
     traced = map_leaves(lambda n: hint(size_of(n)), (args[0].shape, args[0].stride(), args[1:]))
-    if result.is_meta or not torch.get_device_module(result.device).is_available():
-        return None
+    if 0 in traced[0] or result.is_meta or not torch.get_device_module(result.device).is_available():
+        return None  # a size that depends on the data counts as 0
     with compat.real_tensors(), torch.no_grad():
         blank = torch.zeros(span(*traced[:2]), dtype=args[0].dtype, device=result.device)
         strides = op(blank.as_strided(*traced[:2]), *traced[2]).stride()

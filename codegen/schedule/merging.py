@@ -11,7 +11,7 @@ from dataclasses import replace
 from fxpasses.codegen.ir.index import Axis, Index, dense_order, dense_strides, solve, weighted_sum
 from fxpasses.codegen.ir.node import Rewriter, find, walk
 from fxpasses.codegen.ir.program import Buffer, Kernel, Store
-from fxpasses.codegen.ir.sizes import hint, product
+from fxpasses.codegen.ir.sizes import hint, power_of_two, product
 from fxpasses.codegen.ir.values import TRUE, Indirect, Load, Reduce, Substitution
 from fxpasses.codegen.schedule.axes import joined, product_axes, split_axis, tidy
 
@@ -19,7 +19,7 @@ Refusal = str
 Places = dict[Load, dict[Axis, Index]]
 
 _MAX_NODES, _MAX_DEPTH, _MAX_STORES, _MAX_DOTS = 900, 140, 16, 2
-_MAX_SUMMED_BYTES = 1 << 16  # of the running sums of columns, which stay in registers
+_MAX_SUMS, _MAX_SUMMED_BYTES = 3, 1 << 16  # of the running sums of columns, which stay in registers
 
 
 def definitions(kernel: Kernel) -> dict[Buffer, Store]:
@@ -125,7 +125,8 @@ def _checked(kernel: Kernel, *sources: Kernel) -> Kernel | Refusal:
         return "both write one storage"
     if kernel.row and any(store.accumulate for store in kernel.stores):
         return "an atomic addition cannot follow a reduction"
-    if sum(hint(store.buffer.nbytes) // store.shares for store in kernel.stores if store.shares) > _MAX_SUMMED_BYTES:
+    sums = [hint(store.buffer.nbytes) // store.shares for store in kernel.stores if store.shares]
+    if len(sums) > _MAX_SUMS or sum(map(power_of_two, sums)) > _MAX_SUMMED_BYTES:
         return "the sums of columns would not fit in registers"
     for store in kernel.stores:
         for load in kernel.loads if store.buffer.storage in kernel.reads else ():

@@ -18,7 +18,8 @@ from fxpasses.codegen.target import Target
 
 _LONG_ROW = 1 << 15  # one program takes longer over this than a second kernel does
 _LONG_COLUMN = 512
-_SUMMED_WIDTHS = range(128, 8193)  # of rows that fill a program, and whose running sums fit its registers
+# Of rows that fill a program, and whose running sums fit its registers. Unaligned rows take more of those.
+_SUMMED_WIDTHS = frozenset([*range(128, 4096), *range(4096, 8193, 8)])
 _SHARE_ROWS, _SHARE_ELEMENTS = 4, 8192  # with fewer, partial sums are more to write and read than the pass they save
 
 Matrix = tuple[Buffer, Size, Size]  # with its height and its width

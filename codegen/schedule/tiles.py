@@ -87,7 +87,7 @@ def _rows_in_turn(kernel: Kernel, target: Target) -> Tiled:
     warps = 4 if row_block <= 2048 else 16
     # Tiles that are loaded ahead wait in shared memory. Triton loads none across an index check or a barrier.
     nbytes = sum(block * row_block * load.dtype.itemsize for load in kernel.loads if kernel.row in load.axes)
-    turns = min(1 + target.shared_memory * 3 // 8 // nbytes, 4)
+    turns = min(1 + target.shared_memory * 3 // 8 // max(nbytes, 1), 4)
     kernel, dims = _flattened(kernel, ("x", kernel.axes, block, 0))
     return Tiled(kernel, dims, warps, row_block, turns_in_flight=turns)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from fxpasses.frontend import compat
 from fxpasses.frontend.nodes import aten, graphs_of
 
 if TYPE_CHECKING:
@@ -21,11 +22,12 @@ _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "
 
 
 def attention_calls(gm: fx.GraphModule, cuts: CutSet) -> list[fx.Node]:
-    """Those that a pass may change, which is none if attention is named as a cut."""
+    """Those that a pass may change: none if attention is named as a cut, and none inside `vmap` or `grad`."""
     if cuts.names(aten.scaled_dot_product_attention.default):
         return []
     everything = (node for module in graphs_of(gm) for node in module.graph.nodes)
-    return [node for node in everything if node.op == "call_function" and node.target in _SPELLINGS]
+    calls = (node for node in everything if node.op == "call_function" and node.target in _SPELLINGS)
+    return [call for call in calls if not compat.is_transformed(example(call))]
 
 
 def arguments_of(call: fx.Node) -> dict[str, Any]:

@@ -90,6 +90,11 @@ def overlapping(tensors: list[torch.Tensor]) -> Iterable[int]:
     return torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False)
 
 
+def is_transformed(tensor: Any) -> bool:
+    """Whether it is one of torch.func's wrappers."""
+    return isinstance(tensor, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def write_count(tensor: torch.Tensor) -> int | None:
     """How often the tensor or a view of it was written, or None where torch does not count."""
     return None if tensor.is_inference() else tensor._version

@@ -56,6 +56,8 @@ class _Prover:
         self.outer: dict[fx.Node, Any] = {}  # what a checkpointed region's placeholders stand for
         self.writes: dict[int, set[int | None]] = {}  # by storage: the write counts of the tensors in it
         for node in everything:
+            if any(map(compat.is_transformed, compat.tree_leaves(example(node)))):
+                continue
             if isinstance(fake := example(node), Tensor):
                 self.writes.setdefault(compat.storage_id(fake), set()).add(compat.write_count(fake))
             if node.target is compat.tag_activation_checkpoint:

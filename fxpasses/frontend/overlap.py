@@ -26,10 +26,20 @@ def guarded(
     if not watched:
         return compiled
     pick, storage_of = operator.itemgetter(*watched), compat.storage_address
-    storages = len(set(map(storage_of, pick(inputs))))
+    numbers = [i for i, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]  # all symbolic sizes and strides
+    last_apart: list[int] = []
+
+    def are_apart(args: Sequence[Any]) -> bool:
+        """For inputs that share a storage, as the slices of one cache do on every call."""
+        nonlocal last_apart
+        places = [*map(Tensor.data_ptr, pick(args)), *(args[i] for i in numbers)]
+        if places != last_apart and _writes_overlap(args, watched, written):
+            return False
+        last_apart = places
+        return True
 
     def call(*args: Any) -> Any:
-        if len(set(map(storage_of, pick(args)))) >= storages or written.isdisjoint(_overlapping(args, watched)):
+        if len(set(map(storage_of, pick(args)))) == len(watched) or are_apart(args):
             return compiled(*args)
         warnings.warn(
             "A compiled function writes to an input that overlaps another, which it did not when it was traced, so "
@@ -51,8 +61,9 @@ def _at_risk(inputs: Sequence[Any], written: Set[int], static: Set[int]) -> list
     return sorted(i for like in by_type.values() if len(like) > 1 and like & written and like - static for i in like)
 
 
-def _overlapping(args: Sequence[Any], watched: Sequence[int]) -> list[int]:
+def _writes_overlap(args: Sequence[Any], watched: Sequence[int], written: Set[int]) -> bool:
     by_storage: dict[int, list[int]] = defaultdict(list)
     for i in watched:
         by_storage[compat.storage_address(args[i])].append(i)
-    return [group[j] for group in by_storage.values() for j in compat.overlapping([args[i] for i in group])]
+    groups = (group for group in by_storage.values() if not written.isdisjoint(group))
+    return any(group[j] in written for group in groups for j in compat.overlapping([args[i] for i in group]))

@@ -14,6 +14,7 @@ from fxpasses.runtime.kernels import Kernels
 from fxpasses.runtime.loans import Lender, Seat
 from fxpasses.runtime.replay import Replay
 from fxpasses.runtime.sizing import Sizing
+from fxpasses.runtime.tensors import window
 
 _GROWTH = 1.5  # so that sizes which keep rising make us record everything again only a few times
 _OUTGROWN_BYTES = 1 << 20  # this much outgrown memory is cheaper to keep than its recordings are to make again
@@ -106,7 +107,8 @@ class Lane:
         assert memory is not None
         names = dict(sizing.names)
         for root, offset in sizing.crossing.offsets.items():
-            names[f"x{root}"] = sizing.sized(script.owned[root].layout).on(memory.arena, offset)
+            own = window(memory.arena, offset, sizing.nbytes(root))
+            names[f"x{root}"] = sizing.sized(script.owned[root].layout).on(own)
         # Each instance of a layer may be holding a loan until its backward; two more cover gradient accumulation.
         keep = len({addresses for _, addresses in self.bindings}) + 3
         seats = []

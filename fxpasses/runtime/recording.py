@@ -18,6 +18,7 @@ from fxpasses.codegen.compiler import Variant
 from fxpasses.codegen.emit.copying import BLOCK, COPY
 from fxpasses.codegen.ir.program import Buffer
 from fxpasses.devices import BrokenCapture, KernelTask, Recorder
+from fxpasses.runtime.tensors import window
 from fxpasses.runtime.work import INT32_LIMIT, Memory, SizedCall, Work, library_buffers
 
 
@@ -61,6 +62,8 @@ class Recording:
         """Hands every step to the recorder, after the handles in `first`, and returns the steps' handles."""
         work = self.work
         memory = outside | {buffer: (arena[0], arena[1] + offset) for buffer, offset in work.scratch.offsets.items()}
+        for buffer in {buffer for call in work.calls for buffer in call.buffers if buffer.role == "scratch"}:
+            memory[buffer] = window(*memory[buffer], work.nbytes(buffer)), 0
         staged = [buffer for buffer in work.users if buffer in self.staged and work.nbytes(buffer)]
         memory.update({buffer: (recorder.allocate(work.nbytes(buffer)), 0) for buffer in staged})
         copied_in = {b: self._copy(recorder, b, memory[b], outside[b], first) for b in staged if b.role == "input"}

@@ -47,6 +47,11 @@ class Layout(NamedTuple):
         return tensor
 
 
+def window(block: Tensor, start: int, nbytes: int) -> Tensor:
+    """Part of a block of bytes, as a storage of its own. An op may count from a storage's start, or copy it all."""
+    return block.new_empty(0).set_(block.untyped_storage()[start : start + nbytes])
+
+
 def conform(tensor: Any, layout: Layout, device: torch.device, origin: str) -> Tensor:
     """The tensor with the strides that it was traced with, since that is how kernels will read it."""
     if not isinstance(tensor, Tensor) or tensor.dtype is not layout.dtype or tensor.device != device:

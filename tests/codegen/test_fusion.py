@@ -143,6 +143,14 @@ def test_a_matrix_that_is_summed_both_ways_is_read_once(kernel_target, rows, wid
     assert launches(kernel_target, norm_backward, shapes, dynamic=dynamic) == [2]  # the second adds the partial sums
 
 
+def test_a_matrix_that_is_summed_both_ways_need_not_be_loaded(kernel_target):
+    def soft_histogram(x):
+        weights = (-((x[:, None] - torch.arange(1024, device=x.device) / 1024) ** 2)).softmax(-1)
+        return weights, weights.sum(0)
+
+    launches(kernel_target, soft_histogram, [(1100,)])
+
+
 def test_programs_with_no_rows_left_add_nothing_to_a_sum_of_columns(kernel_target):
     compiled = kernel_target.compile(norm_backward)
     for rows in (1100, 3):

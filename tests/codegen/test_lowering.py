@@ -196,6 +196,28 @@ def test_layouts_that_depend_on_the_device(kernel_target, dynamic):
     torch.testing.assert_close(actual, expected)
 
 
+def test_an_fft_of_a_size_that_depends_on_the_data():
+    def function(x):
+        return torch.fft.rfft(x[x[:, 0] > 0])
+
+    x = torch.randn(8, 6)
+    torch.testing.assert_close(torch.compile(function, backend="fxpasses", fullgraph=True)(x), function(x))
+
+
+def test_as_strided_scatter(kernel_target):
+    def function(x, source):
+        later = x.sin()[2:]
+        return {
+            "diagonal": x.cos().fill_diagonal_(-9),
+            "whole": torch.as_strided_scatter(x, source.repeat(12).view(6, 6), (6, 6), (1, 6), 0),
+            "of a view": torch.as_strided_scatter(later, source, (3,), (2,), 14) * 2,
+            "from its start": torch.as_strided_scatter(later, source, (3,), (7,)) * 2,
+        }
+
+    with torch.device(kernel_target.device):
+        check(kernel_target, function, torch.randn(6, 6), torch.randn(3))
+
+
 INDEXING = {
     "gather": lambda x, i: x.gather(0, i[:, None]),
     "gather from a broadcast": lambda x, i: x[:1].expand(5, 5).gather(0, i[:, None]),

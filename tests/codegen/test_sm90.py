@@ -119,6 +119,14 @@ def test_a_split_reduction_reads_its_input_128_bits_at_a_time(build, name):
     assert max(build(*SPLIT[name])[0].widths("ld")) == 128
 
 
+@pytest.mark.parametrize("width, sums", [(1024, 9), (4096, 4), (8192, 2), (6001, 2)])
+def test_running_sums_of_columns_do_not_spill(build, width, sums):
+    def summed_both_ways(x):
+        return x.softmax(-1), [(x + i).sum(0) for i in range(sums)]
+
+    build(summed_both_ways, [(2048, width)])
+
+
 PRODUCTS = {
     "matvec": (lambda x, weight, residual: F.linear(x, weight) + residual, [(1, 8192), (2048, 8192), (1, 2048)]),
     "tiled": (lambda x, weight, bias: F.gelu(F.linear(x, weight, bias)), [(128, 768), (3072, 768), (3072,)]),

@@ -109,3 +109,17 @@ def test_transformers(family, expected, dynamic):
     config = getattr(transformers, f"{family}Config")(**sizes, num_hidden_layers=1, use_cache=False)
     model = getattr(transformers, f"{family}Model")(config).eval()
     assert verdicts(lambda ids: model(ids).last_hidden_state, torch.randint(32, (3, 7)), dynamic=dynamic) == [expected]
+
+
+@pytest.mark.parametrize("transform", ["vmap", "grad"])
+def test_attention_inside_and_beside_a_function_transform(transform):
+    def attend(x):
+        mask = torch.ones(4, 4, dtype=torch.bool).tril()
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+    def function(x):
+        inner = torch.vmap(attend) if transform == "vmap" else torch.func.grad(lambda x: attend(x).sum())
+        return inner(x) + attend(x)
+
+    x = torch.randn(2, 3, 4, 8)
+    torch.testing.assert_close(torch.compile(function, backend="fxpasses", fullgraph=True)(x), function(x))

@@ -33,6 +33,16 @@ def test_inputs_that_come_to_overlap(target, reloaded):
         same(actual, call_on_slices(write_then_read, target.device, *slices))
 
 
+def test_parts_of_one_storage_that_come_to_overlap(target):
+    compiled = target.compile(write_then_read, fullgraph=True)
+    for _ in range(2):
+        call_on_slices(compiled, target.device, slice(0, 6), slice(6, 12))
+    overlapping = target.device, slice(0, 6), slice(3, 9)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fxpasses.FxpassesWarning)  # some versions of torch trace again instead
+        same(call_on_slices(compiled, *overlapping), call_on_slices(write_then_read, *overlapping))
+
+
 def test_separate_parts_of_one_storage_stay_compiled(kernel_target):
     compiled = kernel_target.compile(write_then_read, fullgraph=True)
     compiled(torch.zeros(6, device=kernel_target.device), torch.ones(6, device=kernel_target.device))

@@ -3,7 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from tests.comparing import EXACT, check
+from tests.comparing import EXACT, check, same
+from tests.runtime.custom_ops import MIX, mix
 
 NAN = float("nan")
 INF = float("inf")
@@ -131,3 +132,35 @@ def test_masked_softmax_and_offset_variance(target):
     check(target.compile(softmaxes, fullgraph=True), softmaxes, make_logits)
     check(target.compile(moments, fullgraph=True), moments, make_samples, rtol=5e-3, atol=5e-3)
     target.assert_replayed()
+
+
+@torch.library.custom_op("replayed::from_the_storage", mutates_args=())
+def from_the_storage(x: torch.Tensor) -> torch.Tensor:
+    assert x.untyped_storage().nbytes() == x.nbytes, "an op that copies its storage would copy the whole arena"
+    return x.as_strided(x.shape, x.stride(), 0) + 1
+
+
+from_the_storage.register_fake(torch.empty_like)
+
+
+def test_a_library_call_sees_the_storage_that_eager_would_give_it(kernel_target):
+    def fn(x):
+        first, second = x.cumsum(0), x.cumsum(1)
+        crossed = mix(x)
+        third, fourth = (crossed + first).cumsum(0), (crossed + second).cumsum(1)
+        return [from_the_storage(each) * 2 for each in (first, second, third, fourth)]
+
+    check(kernel_target.compile(fn, MIX), fn, lambda step: (torch.randn(8, 8, device=kernel_target.device),))
+    kernel_target.assert_replayed()
+
+
+def test_gradients_through_global_pooling_of_a_channels_last_image(kernel_target):
+    def fn(x):
+        image = x.tanh()
+        return (image * F.adaptive_avg_pool2d(image, 1).softmax(1)).sum()
+
+    compiled = kernel_target.compile(fn)
+    for _ in range(4):
+        x = torch.randn(2, 4, 3, 3, device=kernel_target.device).contiguous(memory_format=torch.channels_last)
+        same(*(torch.autograd.grad(f(x.requires_grad_()), x) for f in (compiled, fn)))
+    kernel_target.assert_replayed()
