@@ -1,7 +1,7 @@
 """Times small programs by their GPU time alone.
 
 Calls over rotating inputs are captured into one CUDA graph, so that the host's cost is left out and the inputs come
-from memory, not from the L2 cache. Programs compile in parallel workers, and are then timed one at a time.
+from memory, not from the L2 cache. Programs compile in parallel workers, and then take turns being timed.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ from benchmarks.harness import (
     serialize_inductor_tuning,
     serialize_our_tuning,
 )
-from benchmarks.workers import CORES, Pool
+from benchmarks.workers import CORES, Failure, Pool
 
 ROTATED_BYTES = 192 << 20  # three times the largest L2 cache of a Hopper card
 MOST_COPIES = 256
 FEWEST_CALLS = 8
-REPLAYS = 9
+REPLAYS, TURNS = 9, 4
 
 COMPILERS: dict[str, dict[str, Any]] = {
     "inductor": {},
@@ -143,6 +143,12 @@ def measure_and_release(job: Job) -> Row:
     return row
 
 
+def _overall(turns: list[Any]) -> Row | Failure:
+    if isinstance(turns[-1], Failure):
+        return turns[-1]
+    return {"us": statistics.median(turn["us"] for turn in turns), "error": turns[-1]["error"]}
+
+
 def time_cases(
     cases: dict[Case, list[str]], args: argparse.Namespace, results: Results
 ) -> Iterator[tuple[Case, dict[str, Row]]]:
@@ -153,13 +159,21 @@ def time_cases(
         queue = deque(sorted(jobs, key=lambda job: job[1] != "inductor-tuned"))
         prepared = {job: outcome for job, *outcome in pool.spread(prepare, queue, args.jobs, args.patience)}
         for case, compilers in cases.items():
-            rows = {}
+            workers, turns = {}, {}
             for compiler in compilers:
                 worker, failure = prepared[case, compiler]
                 if not failure and not worker.alive:  # another job took it down, so this one compiles again
                     worker = (pool.alive or [pool.start()])[0]
-                figures = failure or worker.call(measure_and_release, (case, compiler), seconds=args.patience)
-                rows[compiler] = results.add({"case": case.name, "compiler": compiler}, figures)
+                workers[compiler], turns[compiler] = worker, [failure] if failure else []
+            # A card's clock follows its recent load, so the order alternates.
+            for turn in range(TURNS):
+                for compiler in compilers[:: -1 if turn % 2 else 1]:
+                    if not any(isinstance(earlier, Failure) for earlier in turns[compiler]):
+                        job = case, compiler
+                        turns[compiler].append(workers[compiler].call(measure_and_release, job, seconds=args.patience))
+            rows = {
+                name: results.add({"case": case.name, "compiler": name}, _overall(turns[name])) for name in compilers
+            }
             yield case, rows
 
 

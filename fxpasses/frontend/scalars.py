@@ -31,11 +31,6 @@ def _fill(scalar: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 _library.impl("scalar_to_device", _fill, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "fxpasses::scalar_to_device",
-    lambda scalar, dtype, device: torch.empty((), dtype=dtype, device=device),
-    lib=_library,
-)
 scalar_to_device = torch.ops.fxpasses.scalar_to_device.default
 
 
@@ -120,7 +115,9 @@ def _move(
     if scalar.target in (aten.full.default, aten.scalar_tensor.default) and nodes.is_pure(scalar, cuts):
         made = build.call(scalar.target, *scalar.args, dtype=value(scalar).dtype, device=device)
         return made if value(made).dtype == dtype else build.call(aten._to_copy.default, made, dtype=dtype)
-    return build.call(scalar_to_device, scalar, dtype, device)
+    # The op has no fake implementation, since registering one inspects every loaded module and so slows each start.
+    fake = nodes.run_fake(aten.new_empty.default, (value(scalar), []), {"dtype": dtype, "device": device})
+    return build.add(scalar_to_device, (scalar, dtype, device), {}, fake)
 
 
 def _compute_in_float(node: fx.Node) -> None:
