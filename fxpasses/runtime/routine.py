@@ -30,7 +30,7 @@ class Routine:
     constants: Mapping[str, Any]
 
     def function(self, names: dict[str, Any]) -> Callable[[list[Any]], list[Any]]:
-        """The function, with `names` as its globals. It takes the list of arguments, and empties it."""
+        """The function, with `names` as its globals. It takes the list of arguments, and overwrites it."""
         names.update(self.constants)
         return FunctionType(self.code, names)
 
@@ -48,8 +48,8 @@ def write_routine(script: Script, backend: DeviceBackend, static: Set[int] | Non
     if writer.replays:
         body = ["missed = 0", *body, f"counters.replays += {writer.replays} - missed"]
     lines = [
-        f"[{', '.join(f'x{slot}' for slot in range(script.inputs))}] = args",
-        "args.clear()",  # so that a saved activation is let go of after its last use
+        # Taken out of the list, so that a saved activation is let go of after its last use.
+        *(f"x{slot}, args[{slot}] = args[{slot}], None" for slot in range(script.inputs) if slot not in writer.ready),
         "with below_autograd():",
         *_indented([*body, f"return [{', '.join(map(writer.name, script.results))}]"]),
     ]
@@ -83,6 +83,7 @@ class _Writer:
         # These slots are no local variables: their tensors are ready before the call.
         self.ready = {slot: f"x{slot}" for slot in (*script.constants, *script.sizes)}
         if static is not None:
+            self.ready |= {slot: f"args[{slot}]" for slot in static}  # a replay seldom looks at them
             self.ready |= {root: f"x{root}" for root, owned in script.owned.items() if owned.home == "arena"}
             self.ready |= {
                 slot: f"views{lender}[{view}]"

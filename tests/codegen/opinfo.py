@@ -1,6 +1,6 @@
 """Runs PyTorch's own OpInfo samples through the backend, and holds the results to `contract`.
 
-    python -m tests.codegen.opinfo --device cuda --lowered --seconds 90 --json ops.json --markdown docs/ops.md
+    python -m tests.codegen.opinfo --device cuda --seconds 90 --json ops.json --markdown docs/ops.md
     python -m tests.codegen.opinfo --ops 'add,nn.functional.*_norm' --dtypes bfloat16 --gradients --dynamic
 
 On the CPU, kernels run in Triton's interpreter. Entries take turns, a batch of samples at a time, so a run that is cut
