@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fxpasses.codegen import compat
+from fxpasses.codegen.ir.values import INTEGERS
 from fxpasses.codegen.lower import strides
 from fxpasses.codegen.lower.graph import is_view
 from fxpasses.codegen.lower.rules import RULES, aten
@@ -62,12 +63,19 @@ def _built_in() -> dict[compat.OpOverload, Callable[..., Any]]:
         if op not in RULES and not is_view(op) and not any(word in str(op) for word in _KEPT_WHOLE)
     }
     table |= strides.repairs(table)
+    ramps = (op for op in table if op.overloadpacket in (aten.linspace, aten.logspace))
+    table |= {op: partial(_of_floats_only, table[op]) for op in ramps}
     return table | {
         aten._softmax.default: _softmax,
         aten._log_softmax.default: _log_softmax,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.take.default: _take,
     }
+
+
+def _of_floats_only(rewrite: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For integers, each device's kernel rounds the ends and the step in a way of its own."""
+    return NotImplemented if kwargs.get("dtype") in INTEGERS else rewrite(*args, **kwargs)
 
 
 def _take(x: Tensor, index: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from fxpasses.codegen.ir.index import Axis, Index, dense_order, dense_strides, s
 from fxpasses.codegen.ir.node import Rewriter, find, walk
 from fxpasses.codegen.ir.program import Buffer, Kernel, Store
 from fxpasses.codegen.ir.sizes import hint, power_of_two, product
-from fxpasses.codegen.ir.values import TRUE, Indirect, Load, Reduce, Substitution
+from fxpasses.codegen.ir.values import TRUE, Dot, Indirect, Load, Reduce, Substitution
 from fxpasses.codegen.schedule.axes import joined, product_axes, split_axis, tidy
 
 Refusal = str
@@ -150,6 +150,8 @@ def _product_fault(kernel: Kernel, sources: tuple[Kernel, ...]) -> Refusal | Non
         return None
     if len(dots) > _MAX_DOTS or len({(dot.axis, dot.tiling, dot.left.dtype) for dot in dots}) > 1:
         return "the products differ in length or in template, or are too many"
+    if find(Dot, (operand for dot in dots for operand in dot.children)):
+        return "one product is an operand of the other"
     if len({node.axis for node in kernel.nodes if isinstance(node, Reduce)}) > 1:
         return "the operands reduce rows of different lengths"
     batch = [hint(product(axis.extent for axis in product_axes(k)[0])) for k in (kernel, *sources) if k.dots]

@@ -239,6 +239,13 @@ def is_static(placeholder: fx.Node, static_arguments: frozenset[int]) -> bool:
     return isinstance(origin, (descriptors.ParamAOTInput, descriptors.BufferAOTInput))
 
 
+def written_afterwards(forward: fx.Graph) -> list[fx.Node]:
+    """The inputs whose new values the graph returns, for AOTAutograd to copy into them where autograd sees it."""
+    outputs = forward.output_node().meta.get("desc", ())
+    written = [out.mutated_input for out in outputs if isinstance(out, descriptors.InputMutationAOTOutput)]
+    return [node for node in forward.find_nodes(op="placeholder") if node.meta.get("desc") in written]
+
+
 def in_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 

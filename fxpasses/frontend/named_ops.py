@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from fxpasses.errors import OpNameError
 from fxpasses.frontend import compat, nodes
 from fxpasses.frontend.compat import OpOverload
-from fxpasses.frontend.saved import bases_of
+from fxpasses.frontend.saved import bases_of, copy_overwritten
 
 if TYPE_CHECKING:
     from fxpasses.partition import CutSet
@@ -69,6 +69,7 @@ def split_joint_graph(
     for marker in backward.graph.find_nodes(op="call_function", target=_start_of_backward):
         backward.graph.erase_node(marker)
         backward.recompile()
+    copy_overwritten(forward, options["num_fwd_outputs"])
     return forward, backward
 
 

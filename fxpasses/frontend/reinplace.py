@@ -302,8 +302,13 @@ def _view_argument(
     if (index := kwargs.get(f"{prefix}_base_index")) is None:
         return None
     if f"{prefix}_slice_dim" in kwargs:
-        where = (kwargs[f"{prefix}_slice_{part}"] for part in ("dim", "start", "end"))
-        return build.call(aten.slice.Tensor, bases[index], *where)
+        dim, start, end = (kwargs[f"{prefix}_slice_{part}"] for part in ("dim", "start", "end"))
+        if nodes.equal([starts[index]], [0]):
+            return build.call(aten.slice.Tensor, bases[index], dim, start, end)
+        # Torch counts these bounds from the start of the storage, and not from the base's first element.
+        size, stride = list(value(bases[index]).shape), value(bases[index]).stride()
+        size[dim], offset = value(end) - value(start), value(start) * stride[dim] - starts[index]
+        return strided_view(build, bases[index], [*map(build.size, size)], [*map(build.size, stride)], offset)
     if f"{prefix}_storage_offset" in kwargs:
         size, stride, offset = (kwargs[f"{prefix}_{part}"] for part in ("size", "stride", "storage_offset"))
         return strided_view(build, bases[index], size, stride, value(offset) - starts[index])

@@ -1,7 +1,4 @@
-"""Save a view's base for the backward, and let the backward take the view again.
-
-A view inside a graph costs nothing, while one that crosses to the backward is a new tensor object on every call.
-"""
+"""Corrections to what torch chooses to save for the backward."""
 
 from __future__ import annotations
 
@@ -12,13 +9,40 @@ from torch import Tensor, fx
 
 from fxpasses.frontend import compat, nodes
 from fxpasses.frontend.nodes import aten, storages, value
+from fxpasses.frontend.views import clone_with_strides
 
 if TYPE_CHECKING:
     from fxpasses.partition import CutSet
 
+_SAVED_AS = "fxpasses_saved_as"
+
+
+def copy_overwritten(forward: fx.GraphModule, user_outputs: int) -> None:
+    """Saves a copy of each input that the backward recomputes from and that the forward then writes."""
+    writes = forward.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = storages(value([[write.args[0] for write in writes], compat.written_afterwards(forward.graph)]))
+    output = forward.graph.output_node()
+    results = list(compat.tree_leaves(output.args[0]))
+    for i, node in enumerate(results):
+        if i >= user_outputs and node not in writes and storages(value(node)) & written:
+            after = node.next
+            while after.op == "placeholder":
+                after = after.next
+            results[i] = clone_with_strides(nodes.Builder(after, node), node)
+            results[i].meta[_SAVED_AS] = node.name
+    output.args = (tuple(results),)
+    forward.recompile()
+
+
+def name_in_backward(saved: fx.Node) -> str:
+    return saved.meta.get(_SAVED_AS, saved.name)
+
 
 def bases_of(saved: list[fx.Node], joint: fx.Graph, user_outputs: int, cuts: CutSet) -> list[fx.Node]:
-    """What to save in the place of `saved`: each base once, and the sizes that its views take."""
+    """What to save in the place of `saved`: each base once, and the sizes that its views take.
+
+    A view inside a graph costs nothing, while one that crosses to the backward is a new tensor object on every call.
+    """
     outputs: Any = joint.output_node().args[0]
     # A write to these must be noticed through the very tensor that eager would have saved.
     exposed = storages(value([outputs[:user_outputs], [nodes.written_by(node) for node in joint.nodes]]))

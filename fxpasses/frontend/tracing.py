@@ -17,6 +17,7 @@ from fxpasses.frontend.masks import simplify_attention_masks
 from fxpasses.frontend.nodes import storages, value
 from fxpasses.frontend.passes import remove_redundancy
 from fxpasses.frontend.reinplace import REBUILT_OUTPUTS
+from fxpasses.frontend.saved import name_in_backward
 
 if TYPE_CHECKING:
     from fxpasses.partition import CutSet
@@ -188,7 +189,7 @@ class _Stages:
         }
         weights = storages([value(inputs[i]) for i in static])
         visible = storages(value([inputs, outputs[: self.user_outputs]]))
-        self.saved = frozenset(node.name for node in saved.values())
+        self.saved = frozenset(map(name_in_backward, saved.values()))
         self.saved_static = frozenset(node.name for node in saved.values() if storages(value(node)) <= weights)
         internal = frozenset(i for i, node in saved.items() if not storages(value(node)) & visible)
         return AtenGraph(gm, kind, static, internal_outputs=internal)

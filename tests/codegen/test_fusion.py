@@ -131,6 +131,10 @@ def test_scatters_into_a_dead_tensor_copy_nothing(kernel_target):
         torch.testing.assert_close(kernel_target.compile(fn)(*args), fn(*args), rtol=1e-4, atol=1e-4)
 
 
+def test_a_product_is_not_fused_into_the_operand_of_another(kernel_target):
+    assert launches(kernel_target, lambda a, b, c: (a @ b).expand(1, 8) @ c, [(1, 8), (8, 1), (8, 1)]) == [2]
+
+
 def norm_backward(grad, x, scale):
     """The shape of any norm's backward: sums along each row, and sums down the columns of the same matrices."""
     return grad * scale - x * (grad * x).mean(-1, keepdim=True), (grad * x).sum(0), grad.sum(0)

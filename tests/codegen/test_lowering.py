@@ -218,6 +218,15 @@ def test_as_strided_scatter(kernel_target):
         check(kernel_target, function, torch.randn(6, 6), torch.randn(3))
 
 
+def test_ramps_of_integers(kernel_target):
+    def function(x):
+        options = {"dtype": torch.int64, "device": x.device}
+        return {"linear": torch.linspace(4.3, -3, 50, **options) + x, "log": torch.logspace(0.5, 3, 50, **options) + x}
+
+    x = torch.arange(50, device=kernel_target.device)
+    check(kernel_target, function, x, library_calls=["linspace", "logspace"])
+
+
 INDEXING = {
     "gather": lambda x, i: x.gather(0, i[:, None]),
     "gather from a broadcast": lambda x, i: x[:1].expand(5, 5).gather(0, i[:, None]),

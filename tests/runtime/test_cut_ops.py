@@ -1,5 +1,6 @@
 """Whatever a cut op does with its arguments and results, the program behaves as in eager."""
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -211,3 +212,23 @@ def test_mutating_split_op_gets_the_callers_cache_and_not_a_clone(target):
         compiled(level, torch.randn_like(level))
         assert HOST.pop("level_address") == level.data_ptr()
     target.assert_replayed()
+
+
+@torch.library.custom_op("cut_ops::add_into", mutates_args=("out",))
+def add_into(out: torch.Tensor, x: torch.Tensor) -> None:
+    out.add_(x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("named", [False, True], ids=["library call", "cut"])
+def test_an_op_writes_a_slice_of_a_cache_that_lies_within_a_pool(target, named, dynamic):
+    def fn(cache, x):
+        add_into(cache[1:2], x.sin())
+        add_into(cache[:, 1:], x[:2])
+        return cache * 2
+
+    compiled = target.compile(fn, ["cut_ops::add_into"] * named, fullgraph=True, dynamic=dynamic)
+    x, pools = torch.randn(3, device=target.device), [torch.zeros(64, device=target.device) for _ in range(2)]
+    for start in (12, 30, 0, 49):
+        same(*(f(pool[start : start + 12].view(4, 3), x) for f, pool in zip((compiled, fn), pools)))
+        same(*pools)

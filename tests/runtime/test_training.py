@@ -193,3 +193,31 @@ def test_attention_with_dropout_keeps_its_seed_for_the_backward(cuda_target, dty
         output.backward(output.detach())
         same(output.float().square().sum(), (v.float() * v.grad.float()).sum(), rtol=2e-2)
     cuda_target.assert_replayed()
+
+
+READS_OF_STATE = {
+    "a copy": lambda x, state: x * state.clone(),
+    "a sum": lambda x, state: x * (state + 1),
+    "a view": lambda x, state: x.view(2, 2) * state.view(2, 2).t().clone(),
+    "a gather": lambda x, state: (x - state[x.argsort()]).square(),
+}
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True], ids=["buffer", "activation"])
+@pytest.mark.parametrize("name", READS_OF_STATE)
+def test_the_backward_sees_state_as_it_was_before_the_forward_updated_it(target, name, needs_gradient):
+    def fn(x, state):
+        result = READS_OF_STATE[name](x, state)
+        state.mul_(2)
+        return result.sum()
+
+    def gradients(function):
+        x, start = torch.linspace(1, 0, 4, device=target.device), torch.arange(4.0, device=target.device)
+        leaves = [leaf.requires_grad_() for leaf in (x, start)[: 1 + needs_gradient]]
+        state = start + 1
+        return torch.autograd.grad(function(x, state) + function(x, state), leaves), state
+
+    compiled = target.compile(fn, fullgraph=True)
+    for _ in range(3):
+        same(gradients(compiled), gradients(fn))
+    target.assert_replayed()
