@@ -39,9 +39,12 @@ class Body:
     arguments: tuple[Any, ...]
 
 
+def can_load_early(tiled: Tiled) -> bool:
+    return bool(tiled.kernel.dots or tiled.kernel.row)
+
+
 def write_body(tiled: Tiled, unchanging: Set[Buffer], dependent_launch: bool) -> Body:
-    overlaps = dependent_launch and bool(tiled.kernel.dots or tiled.kernel.row)
-    writer = _Writer(tiled, unchanging if overlaps else frozenset())
+    writer = _Writer(tiled, unchanging if dependent_launch and can_load_early(tiled) else frozenset())
     if tiled.kernel.shares:
         writer.write_in_turns()
     else:

@@ -9,7 +9,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-from fxpasses.codegen.emit.body import Body, write_body
+from fxpasses.codegen.emit.body import Body, can_load_early, write_body
 from fxpasses.codegen.emit.expressions import INDENT
 from fxpasses.codegen.ir.index import Axis, Index
 from fxpasses.codegen.ir.launch import Launch, Source
@@ -61,7 +61,8 @@ def _launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target) -> 
     )
     reads, writes = (frozenset().union(*sets) for sets in zip(*((t.reads, t.writes) for t in group), strict=True))
     programs = normal(sum(tiled.programs for tiled in group))
-    return Launch(source, programs, entry.arguments, _reach(group), target.dependent_launch, reads, writes)
+    early = bool(unchanging) and any(map(can_load_early, group))
+    return Launch(source, programs, entry.arguments, _reach(group), target.dependent_launch, early, reads, writes)
 
 
 def _function(name: str, body: Body, first_lines: Sequence[str] = (), first_parameters: Sequence[str] = ()) -> str:

@@ -38,6 +38,7 @@ class Launch:
     args: tuple[Any, ...]  # Pointers and symbolic numbers
     reach: tuple[Size, ...]  # bounds on its indices, which say whether 32 bits are enough
     waits: bool  # it waits by itself for the kernel before it, and so may be started early
+    loads_early: bool  # it may read the program's inputs before it waits
     reads: frozenset[Buffer]
     writes: frozenset[Buffer]
 

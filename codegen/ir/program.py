@@ -69,6 +69,16 @@ def span(sizes: Sequence[Size], strides: Sequence[Size]) -> Size:
     return normal(1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)))
 
 
+def is_disjoint(sizes: Sequence[Size], strides: Sequence[Size]) -> bool:
+    """Whether no two elements share an address, at the traced sizes."""
+    reach = 0
+    for stride, size in sorted(zip(map(hint, strides), map(hint, sizes), strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True
+
+
 @dataclass(frozen=True)
 class Tiling:
     """How a template computes a Dot. With one row a program it needs no matrix unit."""

@@ -13,7 +13,7 @@ from torch import fx
 
 from fxpasses.codegen import compat
 from fxpasses.codegen.errors import CompileError
-from fxpasses.codegen.ir.program import Buffer, Call, Program, Role, View, leaves, map_leaves, span
+from fxpasses.codegen.ir.program import Buffer, Call, Program, Role, View, is_disjoint, leaves, map_leaves, span
 from fxpasses.codegen.ir.sizes import distance_of, hint, normal, quotient, size_of
 from fxpasses.codegen.ir.values import DTYPES
 from fxpasses.codegen.lower.builder import Builder
@@ -203,7 +203,7 @@ class _Lowering:
         whole = hint(view.buffer.nbytes)
         if view.buffer.rewritten or view.buffer.role == "result" or view.dtype not in DTYPES:
             return False
-        if not 0 < hint(view.numel) * view.dtype.itemsize < whole or not _is_disjoint(view):
+        if not 0 < hint(view.numel) * view.dtype.itemsize < whole or not is_disjoint(view.sizes, view.strides):
             return False
         return self.builder.is_pending(view) or whole <= _SMALL_BYTES
 
@@ -217,16 +217,6 @@ def _with_relative_offset(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, .
 
 def _sizes(values: Any) -> tuple[Any, ...]:
     return tuple(map(size_of, values))
-
-
-def _is_disjoint(view: View) -> bool:
-    """Whether no two elements share an address."""
-    reach = 0
-    for stride, size in sorted(zip(map(hint, view.strides), map(hint, view.sizes), strict=True)):
-        if size > 1 and stride <= reach:
-            return False
-        reach += stride * (size - 1)
-    return True
 
 
 def _count_readers(graph: fx.Graph) -> tuple[Counter[fx.Node], set[fx.Node]]:

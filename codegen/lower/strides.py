@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fxpasses.codegen import compat
-from fxpasses.codegen.ir.program import map_leaves, span
+from fxpasses.codegen.ir.program import is_disjoint, map_leaves, span
 from fxpasses.codegen.ir.sizes import hint, size_of
 from fxpasses.codegen.lower.rules import aten
 
@@ -27,6 +27,13 @@ _REPAIRING: ContextVar[Any] = ContextVar("repairing", default=None)
 def _as_the_operands(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
     operands = [arg.expand(result.shape) for arg in args if isinstance(arg, Tensor) and arg.dim()]
     return compat.elementwise_order(operands) if operands else None
+
+
+def _as_ldexp(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
+    """Eager multiplies by a power of two, which for these types it lays out row by row."""
+    x, exponent = args
+    by_rows = not x.is_floating_point() or (x.dtype == torch.float32 and exponent.is_floating_point())
+    return _as_the_operands((x, exponent.contiguous() if by_rows else exponent), result)
 
 
 def _row_major(args: Sequence[Any], result: Tensor) -> Sequence[int]:
@@ -56,14 +63,31 @@ def _as_observed(op: Any, args: Sequence[Any], result: Tensor) -> Sequence[int] 
     return sorted(range(result.dim()), key=lambda dim: -strides[dim])
 
 
+def _fft(op: Any, x: Tensor, dims: Sequence[int], normalization: int, setting: Any) -> Tensor:
+    """For some FFTs of several dimensions on a GPU, tracing predicts strides in which elements overlap."""
+    result = op(x, dims, normalization, setting)
+    if len(dims) == 1 or is_disjoint(*map_leaves(size_of, (result.shape, result.stride()))):
+        return result
+    return fft_by_dimension(op, x, dims, normalization, setting)
+
+
+def fft_by_dimension(op: Any, x: Tensor, dims: Sequence[int], normalization: int, setting: Any) -> Tensor:
+    is_to_real = op is aten._fft_c2r.default
+    forward = setting if op is aten._fft_c2c.default else not is_to_real
+    x = x if is_to_real else op(x, dims[-1:], normalization, setting)
+    for dim in dims[:-1]:
+        x = aten._fft_c2c.default(x, [dim], normalization, forward)
+    return op(x, dims[-1:], normalization, setting) if is_to_real else x
+
+
 _ORDERS: dict[Order, str] = {
     _as_the_operands: """copysign.Tensor floor_divide heaviside logaddexp logaddexp2 logical_and logical_or logical_xor
         div.Tensor_mode special_xlog1py xlogy.Tensor zero""",
-    _row_major: "pow.Scalar",
+    _as_ldexp: "ldexp.Tensor",
+    _row_major: "pow.Scalar nll_loss2d_forward",
     _as_an_image: "max_unpool2d",
     _as_batch_norm: """native_batch_norm _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
         _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional""",
-    **{partial(_as_observed, getattr(aten, name).default): name for name in ("_fft_c2c", "_fft_c2r", "_fft_r2c")},
 }
 
 
@@ -75,6 +99,8 @@ def repairs(rewrites: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..
             packet, _, overload = name.partition(".")
             op = getattr(getattr(aten, packet), overload or "default")
             table[op] = partial(_laid_out, order, rewrites.get(op, op))
+    for op in (aten._fft_c2c.default, aten._fft_c2r.default, aten._fft_r2c.default):
+        table[op] = partial(_laid_out, partial(_as_observed, op), partial(_fft, op))
     return table
 
 

@@ -6,6 +6,7 @@ Slot n is the variable xn. None of the user's text enters the source: every cons
 
 from __future__ import annotations
 
+import builtins
 import sys
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ class _Writer:
         self.replays = 0
         self.seated: set[int] = set()
         self.constants: dict[str, Any] = {
-            "__builtins__": {"globals": globals},
+            "__builtins__": builtins,  # an op written in C++ imports modules through those of its caller
             "allocate": compat.allocator(script.device),
             "below_autograd": compat.below_autograd,
             "counters": COUNTERS,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxpasses.codegen.ir.program import View
+from fxpasses.codegen.ir.program import View, is_disjoint
 from fxpasses.codegen.ir.sizes import Size, evaluate, normal
 from fxpasses.errors import VerificationError
 from fxpasses.runtime import compat
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
 
 def window(block: Tensor, start: int, nbytes: int) -> Tensor:
     """Part of a block of bytes, as a storage of its own. An op may count from a storage's start, or copy it all."""
-    return block.new_empty(0).set_(block.untyped_storage()[start : start + nbytes])
+    return block.new_empty(0).set_(block.untyped_storage()[start : start + nbytes], 0, (nbytes,), (1,))
 
 
 def conform(tensor: Any, layout: Layout, device: torch.device, origin: str) -> Tensor:
@@ -64,6 +64,11 @@ def conform(tensor: Any, layout: Layout, device: torch.device, origin: str) -> T
         if tensor.numel():
             copy = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
             once = tuple(slice(1 if stride == 0 else None) for stride in layout.strides)
+            if not is_disjoint(copy[once].shape, layout.strides):
+                raise VerificationError(
+                    f"{origin} was traced as giving the strides {list(layout.strides)}, in which elements overlap, but "
+                    f"gave {list(tensor.stride())}. Make its fake implementation agree with the real one."
+                ) from None
             compat.set_flags(copy, layout.conjugated, layout.negated)
             copy[once].copy_(tensor[once])
             return copy

@@ -119,8 +119,7 @@ class Work:
     def run(self, memory: Memory, invoke: Callable[[SizedCall, Any], list[Tensor]] | None = None) -> None:
         """Runs it with no graph, on scratch memory from torch's allocator."""
         kernels = self.kernels
-        # A kernel may load the program's inputs before the one ahead of it ends, so that one must be ours.
-        # The first loads nothing early, and may overlap with whatever came before.
+        # A kernel that loads the program's inputs before the one ahead of it ends may overlap only with one of ours.
         stream, follows_kernel = kernels.backend.stream(kernels.device), False
         for step, born, dead in zip(self.steps, self.born, self.dead, strict=True):
             for buffer in born:
@@ -129,7 +128,7 @@ class Work:
                 step.keep(invoke(step, step.arguments(memory)) if invoke else step(*step.arguments(memory)), memory)
                 follows_kernel = False
             elif step.programs:
-                kernels.backend.launch(step.task(kernels, memory, follows_kernel or step is self.steps[0]), stream)
+                kernels.backend.launch(step.task(kernels, memory, follows_kernel or not step.step.loads_early), stream)
                 follows_kernel = True
             for buffer in dead:
                 del memory[buffer]

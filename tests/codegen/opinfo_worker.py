@@ -40,7 +40,17 @@ def entries():
     torch._functorch.config.donated_buffer = False  # one backward graph runs once for each sample
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
-    return {op.full_name: op for op in invocations.op_db}
+    found = {op.full_name: op for op in invocations.op_db}
+    # Its later results are dropout's seed, which must be on the device for a graph to hold the op.
+    attention = found["torch.ops.aten._efficient_attention_forward"]
+    attention.op = partial(lambda op, *args, **kwargs: op(*args, **kwargs)[:2], attention.op)
+    return found
+
+
+def divides_by_zero(op, arguments):
+    """The CPU raises for an integer remainder by zero, and on a GPU it is undefined."""
+    divisor = arguments[0][0]
+    return op.name == "__rmod__" and not divisor.is_floating_point() and not divisor.all()
 
 
 def dtypes_of(op, args):
@@ -56,7 +66,7 @@ def catalogue(args):
 
 
 def random_state(device):
-    return torch.cuda.get_rng_state() if device == "cuda" else torch.get_rng_state()
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])])
 
 
 def inputs_for(arguments, copy=contract.copy_of):
@@ -222,7 +232,7 @@ def run_batch(batch, outcome):
     samples = []
     for dtype, index, arguments, is_turned in calls[batch.start : batch.stop]:
         arguments = tree_map_only(torch.Tensor, transposed, arguments) if is_turned else arguments
-        if sample := Sample.run_eagerly(op, dtype, index, arguments, args):
+        if not divides_by_zero(op, arguments) and (sample := Sample.run_eagerly(op, dtype, index, arguments, args)):
             samples.append(sample)
         else:
             outcome.skipped += 1

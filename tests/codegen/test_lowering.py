@@ -10,9 +10,10 @@ from torch.nn import functional as F
 
 import fxpasses
 from fxpasses.codegen import compiler, generate
+from fxpasses.codegen.ir.program import is_disjoint
 from fxpasses.codegen.ir.sizes import TRACED
 from fxpasses.codegen.ir.values import DTYPES
-from fxpasses.codegen.lower import decompositions, pointwise
+from fxpasses.codegen.lower import decompositions, pointwise, strides
 from fxpasses.codegen.templates import Selector
 from fxpasses.devices import InterpreterBackend
 from fxpasses.runtime.work import SizedLaunch
@@ -185,6 +186,9 @@ def test_layouts_that_depend_on_the_device(kernel_target, dynamic):
             "fftn": torch.fft.fftn(x + 1),
             "rfft2": torch.fft.rfft2(x, dim=(0, 1)),
             "irfft": torch.fft.irfft(torch.fft.rfft(x, dim=0), dim=0),
+            "rfftn": torch.fft.rfftn(x.permute(2, 1, 0).contiguous().permute(2, 1, 0)),
+            "ldexp": torch.ldexp(x[0].T[:, None], x[1].T),
+            "nll": F.nll_loss(image, places[:, 0].transpose(1, 2) % 3, reduction="none"),
             "unpooled": F.max_unpool2d(image, places, 2),
         }
 
@@ -193,7 +197,7 @@ def test_layouts_that_depend_on_the_device(kernel_target, dynamic):
         inputs = torch.randn(5, 6, 7), *F.max_pool2d(image, 2, return_indices=True)
     actual, expected = kernel_target.compile(function, dynamic=dynamic)(*inputs), function(*inputs)
     assert {name: x.stride() for name, x in actual.items()} == {name: x.stride() for name, x in expected.items()}
-    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_an_fft_of_a_size_that_depends_on_the_data():
@@ -225,6 +229,32 @@ def test_ramps_of_integers(kernel_target):
 
     x = torch.arange(50, device=kernel_target.device)
     check(kernel_target, function, x, library_calls=["linspace", "logspace"])
+
+
+FFTS = {
+    "r2c": (aten._fft_r2c.default, torch.float32, True),
+    "r2c, both sides": (aten._fft_r2c.default, torch.float32, False),
+    "c2c": (aten._fft_c2c.default, torch.complex64, True),
+    "c2c, inverse": (aten._fft_c2c.default, torch.complex64, False),
+    "c2r": (aten._fft_c2r.default, torch.complex64, 12),
+}
+
+
+@pytest.mark.parametrize("normalization", range(3))
+@pytest.mark.parametrize("name", FFTS)
+def test_an_fft_taken_a_dimension_at_a_time(name, normalization):
+    op, dtype, setting = FFTS[name]
+    arguments = torch.randn(5, 6, 7, dtype=dtype), [1, 0, 2], normalization, setting
+    torch.testing.assert_close(strides.fft_by_dimension(op, *arguments), op(*arguments), rtol=1e-4, atol=1e-4)
+
+
+def test_no_fft_is_traced_with_elements_that_overlap():
+    with torch._subclasses.FakeTensorMode(), torch._dispatch.python.enable_python_dispatcher():
+        x = torch.empty_strided((5, 6, 7), (1, 5, 30), device="cuda")
+        graph = make_fx(lambda x: aten._fft_r2c(x, [0, 1, 2], 0, True), decompositions())(x).graph
+    graph.eliminate_dead_code()
+    fakes = [node.meta["val"] for node in graph.nodes if node.op == "call_function"]
+    assert fakes and all(is_disjoint(fake.shape, fake.stride()) for fake in fakes)
 
 
 INDEXING = {

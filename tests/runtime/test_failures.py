@@ -146,3 +146,17 @@ def test_verify_names_the_first_partition_that_differs(kernel_target):
         with pytest.raises(VerificationError, match=second):
             compiled(x)
     assert LOG == ["mix"]
+
+
+@torch.library.custom_op("failures::traced_as_overlapping", mutates_args=())
+def traced_as_overlapping(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+traced_as_overlapping.register_fake(lambda x: x.new_empty_strided((3, 3), (2, 1)))
+
+
+def test_a_result_is_never_copied_into_a_layout_that_overlaps(kernel_target):
+    compiled = kernel_target.compile(lambda x: traced_as_overlapping(x) * 2)
+    with pytest.raises(VerificationError, match="elements overlap"):
+        compiled(torch.randn(3, 3, device=kernel_target.device))

@@ -96,3 +96,10 @@ def test_a_float_that_tracing_fixes_is_not_taken_from_an_earlier_trace(target):
         return x[:count] * scale, scale * 2, torch.full((count,), scale, device=x.device)
 
     check(target.compile(fn), fn, lambda step: (torch.randn(8, device=target.device), 0.5 + step, step + 2))
+
+
+def test_a_cpu_scalar_fills_a_mask(cuda_target):
+    def fn(x, value):
+        return x.masked_fill(x > 0, value)
+
+    check(cuda_target.compile(fn), fn, lambda step: (torch.randn(5, 5, device="cuda"), torch.tensor(0.5 + step)))
