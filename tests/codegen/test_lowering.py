@@ -197,7 +197,9 @@ def test_layouts_that_depend_on_the_device(kernel_target, dynamic):
         inputs = torch.randn(5, 6, 7), *F.max_pool2d(image, 2, return_indices=True)
     actual, expected = kernel_target.compile(function, dynamic=dynamic)(*inputs), function(*inputs)
     assert {name: x.stride() for name, x in actual.items()} == {name: x.stride() for name, x in expected.items()}
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    # On a GPU, this FFT is taken a dimension at a time, so it rounds otherwise than eager's.
+    torch.testing.assert_close(actual.pop("rfftn"), expected.pop("rfftn"), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(actual, expected)
 
 
 def test_an_fft_of_a_size_that_depends_on_the_data():
