@@ -93,7 +93,9 @@ def every_operation(a, b):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=short)
-def test_every_operation_is_right_at_the_edges_and_builds(kernel_target, built, dtype):
+def test_every_operation_is_right_at_the_edges_and_builds(kernel_target, built, dtype, monkeypatch):
+    # With AVX-512, oneDNN makes gelu(inf) NaN. ATen's own kernel gives inf, as oneDNN does with AVX2.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     values = edge_values(dtype).to(kernel_target.device)
     a, b = (grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij"))
     integer = not dtype.is_floating_point and dtype != torch.bool
