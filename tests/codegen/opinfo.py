@@ -3,7 +3,7 @@
     python -m tests.codegen.opinfo --device cuda --seconds 90 --json ops.json --markdown docs/ops.md
     python -m tests.codegen.opinfo --ops 'add,nn.functional.*_norm' --dtypes bfloat16 --gradients --dynamic
 
-On the CPU, kernels run in Triton's interpreter. Entries take turns, a batch of samples at a time, so a run that is cut
+On the CPU, kernels run in Triton's interpreter. Every entry's first batch of samples goes first, so a run that is cut
 short has seen them all. Everything runs in worker processes: a kernel may crash one, and importing the samples freezes
 torch's backend flags for good.
 """
@@ -48,21 +48,23 @@ class Outcome:
     """What came of a batch, or of all of an entry's batches."""
 
     passed: int = 0
-    skipped: int = 0  # samples that eager rejects, or that torch.compile gets wrong with no backend at all
+    rejected: int = 0  # samples that have no result in eager
     kernels: int = 0
     cuts: int = 0
     library_calls: set = field(default_factory=set)
     dtypes: set = field(default_factory=set)
     faults: list = field(default_factory=list)
+    shared_faults: list = field(default_factory=list)  # those that torch.compile has with no backend at all
 
     def add(self, other):
         self.passed += other.passed
-        self.skipped += other.skipped
+        self.rejected += other.rejected
         self.kernels += other.kernels
         self.cuts += other.cuts
         self.library_calls |= other.library_calls
         self.dtypes |= other.dtypes
         self.faults += other.faults
+        self.shared_faults += other.shared_faults
 
     @property
     def how(self):
@@ -111,7 +113,7 @@ def run(args):
         if not outcomes:
             raise SystemExit("No entry matches --ops and --dtypes.")
 
-        unfinished, printed = set(outcomes), Counter()
+        batches_left, printed = Counter(outcomes.keys()), Counter()
         jobs, postponed = deque(Batch(entry, 0, args.batch, args) for entry in outcomes), deque()
         finished = pool.spread(run_batch, jobs, args.jobs, args.patience, deadline=start + args.seconds)
         for count, (batch, _, answer) in enumerate(finished, 1):
@@ -127,14 +129,13 @@ def run(args):
             if count % 200 == 0:
                 print(f"{time.monotonic() - start:.0f} s: {count} batches done", flush=True)
 
-            if batch.stop >= total:
-                unfinished.remove(batch.entry)
-            else:  # time is better spent on the ops that we lower
-                following = replace(batch, start=batch.stop, stop=batch.stop + args.batch)
-                (jobs if outcomes[batch.entry].how in ("generated", "mixed") else postponed).append(following)
+            starts = range(args.batch, total, args.batch) if batch.start == 0 else ()
+            batches_left[batch.entry] += len(starts) - 1
+            queue = jobs if outcome.how in ("generated", "mixed") else postponed  # the ops that we lower go first
+            queue.extend(replace(batch, start=first, stop=first + args.batch) for first in starts)
             while postponed and len(jobs) < args.jobs:
                 jobs.append(postponed.popleft())
-    return dict(sorted(outcomes.items(), key=lambda item: item[0].lower())), len(unfinished)
+    return dict(sorted(outcomes.items(), key=lambda item: item[0].lower())), len(+batches_left)
 
 
 def summary(outcomes):

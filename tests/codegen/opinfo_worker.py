@@ -26,6 +26,8 @@ from tests.codegen import contract
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 UNINITIALIZED |= {"resize_", "resize_as_"}
 
+latest_calls = {}  # an entry's batches follow one another, and some entries take seconds to make their samples
+
 
 @cache
 def entries():
@@ -187,10 +189,9 @@ def check(op, samples, args, outcome):
         if fault is None:
             outcome.passed += 1
             outcome.dtypes.add(sample.dtype)
-        elif torch_shares_the_fault(op.op, sample, args):
-            outcome.skipped += 1
         else:
-            outcome.faults.append({"kind": fault[0], "call": sample.describe(), "text": fault[1], "trace": trace})
+            listed = outcome.shared_faults if torch_shares_the_fault(op.op, sample, args) else outcome.faults
+            listed.append({"kind": fault[0], "call": sample.describe(), "text": fault[1], "trace": trace})
 
 
 def transposed(tensor):
@@ -227,15 +228,17 @@ def building_for_a_gpu():
 def run_batch(batch, outcome):
     """Fills in `outcome`, and returns how many samples the entry has."""
     op, args = entries()[batch.entry], batch.args
-    by_dtype = [calls_of(op, dtype, args) for dtype in dtypes_of(op, args)]
-    calls = list(filter(None, chain.from_iterable(zip_longest(*by_dtype))))
-    samples = []
+    if batch.entry not in latest_calls:
+        by_dtype = [calls_of(op, dtype, args) for dtype in dtypes_of(op, args)]
+        latest_calls.clear()
+        latest_calls[batch.entry] = list(filter(None, chain.from_iterable(zip_longest(*by_dtype))))
+    calls, samples = latest_calls[batch.entry], []
     for dtype, index, arguments, is_turned in calls[batch.start : batch.stop]:
         arguments = tree_map_only(torch.Tensor, transposed, arguments) if is_turned else arguments
         if not divides_by_zero(op, arguments) and (sample := Sample.run_eagerly(op, dtype, index, arguments, args)):
             samples.append(sample)
         else:
-            outcome.skipped += 1
+            outcome.rejected += 1
     if samples:
         with building_for_a_gpu() if args.build else nullcontext():
             check(op, samples, args, outcome)
