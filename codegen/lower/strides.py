@@ -84,7 +84,7 @@ _ORDERS: dict[Order, str] = {
     _as_the_operands: """copysign.Tensor floor_divide heaviside logaddexp logaddexp2 logical_and logical_or logical_xor
         div.Tensor_mode special_xlog1py xlogy.Tensor zero""",
     _as_ldexp: "ldexp.Tensor",
-    _row_major: "pow.Scalar nll_loss2d_forward",
+    _row_major: "pow.Scalar nll_loss2d_forward rrelu_with_noise_functional",
     _as_an_image: "max_unpool2d",
     _as_batch_norm: """native_batch_norm _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
         _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional""",

@@ -29,6 +29,7 @@ from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_fun
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx.experimental.proxy_tensor import is_sym_node
@@ -59,6 +60,7 @@ __all__ = [
     "python_dispatcher",
     "schema",
     "storage_id",
+    "suggest_memory_format",
     "tag_activation_checkpoint",
     "tree_leaves",
     "tree_map_only",
@@ -88,6 +90,10 @@ def formula_to_nodes(graph: fx.Graph, formula: Any, symbols: dict[Any, fx.Node])
 def overlapping(tensors: list[torch.Tensor]) -> Iterable[int]:
     """The positions of those tensors of one storage that may share an element with another, as tracing judges it."""
     return torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
 
 
 def is_transformed(tensor: Any) -> bool:
@@ -292,10 +298,11 @@ def outputs_rebuilt_from_inputs() -> frozenset[int]:
     return frozenset(first + i for i, output in enumerate(meta.output_info) if output.output_type in kinds)
 
 
-def written_arguments(count: int) -> frozenset[int]:
-    """Which of Dynamo's `count` arguments the graph being compiled writes. None is given if some were merged."""
+def written_arguments(count: int) -> frozenset[int] | None:
+    """Which of Dynamo's `count` arguments the graph being compiled writes, or None if merging has mixed them up."""
     inputs = _metadata().input_info
-    return frozenset(i for i, info in enumerate(inputs) if info.mutates_data and len(inputs) == count)
+    written = frozenset(i for i, info in enumerate(inputs) if info.mutates_data)
+    return written if len(inputs) == count or not written else None
 
 
 def direct_call_writes() -> tuple[int, ...] | None:

@@ -1,6 +1,7 @@
-"""Notice inputs that overlap in memory where they did not when the graph was traced.
+"""Notice inputs that overlap in memory otherwise than they did when the graph was traced.
 
-A trace orders its reads and writes as if such inputs were apart, and Dynamo has no guard that they still are.
+A trace orders its reads and writes as if its inputs were apart. Those that it finds overlapping, it replaces with views
+of their common base, at the offsets that they had. Dynamo guards on neither.
 """
 
 from __future__ import annotations
@@ -8,62 +9,121 @@ from __future__ import annotations
 import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxpasses.errors import FxpassesWarning
 from fxpasses.frontend import compat
 
+Check = Callable[[Sequence[Any]], bool]
+
 
 def guarded(
-    compiled: Callable[..., Any], eager: Callable[..., Any], inputs: Sequence[Any], written: Set[int], static: Set[int]
+    compiled: Callable[..., Any], gm: fx.GraphModule, inputs: Sequence[Any], written: Set[int] | None, static: Set[int]
 ) -> Callable[..., Any]:
-    """`compiled`, giving way to `eager` for a call in which a written input has come to overlap another."""
-    watched = _at_risk(inputs, written, static)
-    if not watched:
-        return compiled
-    pick, storage_of = operator.itemgetter(*watched), compat.storage_address
-    numbers = [i for i, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]  # all symbolic sizes and strides
-    last_apart: list[int] = []
+    """`compiled`, giving way to `gm` for a call in which a written input overlaps another in a new way.
 
-    def are_apart(args: Sequence[Any]) -> bool:
-        """For inputs that share a storage, as the slices of one cache do on every call."""
-        nonlocal last_apart
-        places = [*map(Tensor.data_ptr, pick(args)), *(args[i] for i in numbers)]
-        if places != last_apart and _writes_overlap(args, watched, written):
-            return False
-        last_apart = places
-        return True
+    `written` is None if tracing merged some inputs. Any input may then be a written one.
+    """
+    given = enumerate(zip(gm.graph.find_nodes(op="placeholder"), inputs))
+    fakes = {i: node.meta.get("example_value", x) for i, (node, x) in given if _is_plain(x)}
+    groups = _by_storage({i: inputs[i] for i in fakes}) if written is None else []
+    written = fakes.keys() if written is None else written & fakes.keys()
+    # Weights are many, so those that are only read are left out if only weights and buffers are written.
+    fakes = {i: fake for i, fake in fakes.items() if i in written or i not in static or not written <= static}
+    if not written or len(fakes) < 2:
+        return compiled
+    numbers = [i for i, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]  # all symbolic sizes and strides
+    are_apart = _apartness(fakes, numbers, written, groups)
+    merged = [_placement(group, inputs, fakes) for group in groups]
+    first = min(fakes)
 
     def call(*args: Any) -> Any:
-        if len(set(map(storage_of, pick(args)))) == len(watched) or are_apart(args):
+        is_trial = type(args[first]) is compat.FakeTensor  # by DDP's optimizer
+        if is_trial or ((not merged or all(holds(args) for holds in merged)) and are_apart(args)):
             return compiled(*args)
         warnings.warn(
-            "A compiled function writes to an input that overlaps another, which it did not when it was traced, so "
-            "this call runs eagerly. Pass a copy of one of the two, or make the first call with inputs like these.",
+            "A compiled function writes to an input that overlaps another, and tracing did not see them lie as they "
+            "do now, so this call runs eagerly. Pass a copy of one of the two, or pass the whole tensor and take its "
+            "views inside the function.",
             FxpassesWarning,
             stacklevel=2,
         )
-        return eager(*args)
+        return gm(*args)
 
     return call
 
 
-def _at_risk(inputs: Sequence[Any], written: Set[int], static: Set[int]) -> list[int]:
-    """The inputs to compare on each call. Weights that are only read are left out, since there are so many."""
-    by_type: dict[Any, set[int]] = defaultdict(set)
-    for i, x in enumerate(inputs):
-        if type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and (i in written or i not in static):
-            by_type[x.dtype, x.device].add(i)
-    return sorted(i for like in by_type.values() if len(like) > 1 and like & written and like - static for i in like)
+def _is_plain(x: Any) -> bool:
+    return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not compat.is_transformed(x)
 
 
-def _writes_overlap(args: Sequence[Any], watched: Sequence[int], written: Set[int]) -> bool:
-    by_storage: dict[int, list[int]] = defaultdict(list)
-    for i in watched:
-        by_storage[compat.storage_address(args[i])].append(i)
-    groups = (group for group in by_storage.values() if not written.isdisjoint(group))
-    return any(group[j] in written for group in groups for j in compat.overlapping([args[i] for i in group]))
+def _by_storage(tensors: Mapping[int, Tensor]) -> list[set[int]]:
+    groups: dict[int, set[int]] = defaultdict(set)
+    for i, tensor in tensors.items():
+        groups[compat.storage_address(tensor)].add(i)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _placement(group: Set[int], inputs: Sequence[Any], fakes: Mapping[int, Tensor]) -> Check:
+    """Checks that merged inputs still share a storage, and lie in it as they did wherever the trace has no symbol."""
+
+    def place(tensor: Tensor) -> list[Any]:
+        base = compat.base_of(tensor)
+        if base is None:
+            return [tensor.storage_offset(), tensor.untyped_storage().nbytes()]
+        return [tensor.storage_offset(), base.storage_offset(), *base.shape, *base.stride()]
+
+    def fixed_places(args: Sequence[Any]) -> list[list[Any]]:
+        return [[n for k, n in enumerate(place(args[i])) if k not in symbolic[i]] for i in group]
+
+    symbolic = {i: {k for k, n in enumerate(place(fakes[i])) if isinstance(n, torch.SymInt)} for i in group}
+    traced = fixed_places(inputs)
+    return lambda args: len({compat.storage_address(args[i]) for i in group}) == 1 and fixed_places(args) == traced
+
+
+def _apartness(fakes: Mapping[int, Tensor], numbers: Sequence[int], written: Set[int], merged: list[set[int]]) -> Check:
+    """Checks that no written input meets another. Addresses decide, since two storages can wrap the same memory."""
+    pick, address = operator.itemgetter(*fakes), Tensor.data_ptr
+    extents = [_extent(x) if all(type(n) is int for n in (*x.shape, *x.stride())) else None for x in fakes.values()]
+    last_apart: Any = None
+
+    def collide(run: list[int], args: Sequence[Any]) -> bool:
+        if written.isdisjoint(run) or any(group.issuperset(run) for group in merged):
+            return False
+        tensors = [args[i] for i in run]
+        if len({(compat.storage_address(x), x.dtype) for x in tensors}) > 1:
+            return True
+        return any(run[k] in written for k in compat.overlapping(tensors))  # slices of a cache may interleave
+
+    def are_apart(args: Sequence[Any]) -> bool:
+        nonlocal last_apart
+        starts = list(map(address, pick(args)))
+        places = starts, [args[i] for i in numbers]
+        if places == last_apart:
+            return True
+        runs: list[list[int]] = []  # of inputs whose spans of memory meet
+        previous = end = 0
+        for start, i, extent in sorted(zip(starts, fakes, extents)):
+            if not start:
+                continue  # it is empty, or has no memory at all
+            if start < end and runs and runs[-1][-1] == previous:
+                runs[-1].append(i)
+            elif start < end:
+                runs.append([previous, i])
+            previous, stop = i, start + (_extent(args[i]) if extent is None else extent)
+            end = stop if stop > end else end
+        if any(collide(run, args) for run in runs):
+            return False
+        last_apart = places
+        return True
+
+    return are_apart
+
+
+def _extent(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    return (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize

@@ -192,6 +192,10 @@ def test_layouts_that_depend_on_the_device(kernel_target, dynamic):
             "ldexp": torch.ldexp(x[0].T[:, None], x[1].T),
             "nll": F.nll_loss(image, places[:, 0].transpose(1, 2) % 3, reduction="none"),
             "unpooled": F.max_unpool2d(image, places, 2),
+            "rrelu": F.rrelu(x.transpose(0, 2)),
+            "nearest": F.interpolate(x.transpose(0, 2), scale_factor=2),
+            "nearest volume": F.interpolate(x.expand(2, 3, 5, 6, 7).clone().transpose(1, 0), 4, mode="nearest-exact"),
+            "channels-last volume": F.interpolate(x.view(1, 5, 2, 3, 7).movedim(-1, 1), 4),
         }
 
     with torch.device(kernel_target.device):
@@ -273,6 +277,7 @@ INDEXING = {
     "index_add": lambda x, i: x.index_add(0, i, x[:3]),
     "scatter": lambda x, i: x.scatter(1, i[None], 1.0),
     "cross_entropy": lambda x, i: F.cross_entropy(x[:3], i),
+    "one_hot": lambda x, i: F.one_hot(i, 5) * x[0],
 }
 
 

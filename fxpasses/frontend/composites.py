@@ -1,0 +1,51 @@
+"""Composite ops that tracing inlines into something else than eager runs, and what makes each behave as in eager.
+
+They are gone before a table of decompositions could see them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpasses.frontend import compat
+from fxpasses.frontend.nodes import aten
+
+Traced = Callable[..., Tensor]
+
+
+def _dropout(traced: Traced, x: Tensor, p: float, train: bool | None) -> Tensor:
+    """With nothing to drop, eager returns its argument and not a copy, so a write to one shows in the other."""
+    return traced(x, p, train) if train and p != 0 else x
+
+
+def _one_hot(traced: Traced, x: Tensor, num_classes: int = -1) -> Tensor:
+    """Tracing compares `x` with each class. Looking it up among them first makes a class out of range an error."""
+    if num_classes > 0:
+        x = torch.arange(num_classes, device=x.device).index_select(0, x.reshape(-1)).view(x.shape)
+    return traced(x, num_classes)
+
+
+def _upsample_nearest(traced: Traced, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Tracing gives eager's layout only to images of two dimensions."""
+    return traced(x, *args, **kwargs).contiguous(memory_format=compat.suggest_memory_format(x))
+
+
+_REPAIRS: dict[compat.OpOverload, Traced] = {aten.dropout.default: _dropout, aten.one_hot.default: _one_hot}
+_REPAIRS |= {
+    overload: _upsample_nearest
+    for name in ("upsample_nearest1d", "upsample_nearest3d", "_upsample_nearest_exact1d", "_upsample_nearest_exact3d")
+    for overload in (getattr(aten, name).default, getattr(aten, name).vec)
+}
+
+
+@contextlib.contextmanager
+def as_in_eager() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for op, repair in _REPAIRS.items():
+            stack.enter_context(compat.intercepted(op, repair))
+        yield

@@ -1,0 +1,42 @@
+"""Composite ops that tracing would inline into something else than eager runs."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tests.comparing import check, same
+
+
+@pytest.mark.parametrize(("p", "training"), [(0.5, False), (0.0, True)])
+def test_dropout_with_nothing_to_drop_returns_its_argument(target, p, training):
+    def function(x):
+        doubled = x * 2
+        F.dropout(doubled, p, training).add_(1)
+        F.dropout(x, p, training).mul_(3)
+        return doubled, F.dropout(x, p, training)
+
+    compiled = target.compile(function, fullgraph=True)
+    check(compiled, function, lambda step: (torch.randn(8, device=target.device),))
+    x = torch.randn(8, device=target.device)
+    assert compiled(x)[1] is x
+
+
+def test_gradients_pass_through_the_repairs(target):
+    def function(x, classes):
+        return F.interpolate(F.dropout(x, 0.0).transpose(0, 2), 7) * F.one_hot(classes, 7)
+
+    x = torch.randn(4, 3, 2, device=target.device, requires_grad=True)
+    classes = torch.tensor([6, 0, 2], device=target.device)
+    runs = [f(x, classes) for f in (target.compile(function, fullgraph=True), function)]
+    same(*[(y, torch.autograd.grad(y.square().sum(), x)) for y in runs])
+
+
+def test_one_hot_checks_its_classes_in_the_kernel_that_reads_it(kernel_target):
+    def function(classes, x):
+        return F.one_hot(classes.T, x.shape[-1]) * x
+
+    with torch.device(kernel_target.device):
+        inputs = torch.randint(5, (3, 4)), torch.randn(5)
+    report = kernel_target.explain(function, dynamic=True, fullgraph=True)(*inputs)
+    assert len(report.kernels) == 1 and not report.library_calls
+    same(kernel_target.compile(function)(*inputs), function(*inputs))
