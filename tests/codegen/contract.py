@@ -58,7 +58,7 @@ def _first(wrong, actual, expected):
     return f"{int(wrong.sum())} of {wrong.numel()} values differ; at {index}, {actual[index]} != {expected[index]}"
 
 
-def value_difference(actual, expected, reference, scale):
+def value_difference(actual, expected, reference, scale, nearby_error=0.0):
     """Says how the values break the contract, or returns None. `scale` is the size of the largest operand."""
     actual, expected = actual.cpu(), expected.cpu()  # each wait for a GPU is slow when many workers share it
     if expected.is_complex():
@@ -72,7 +72,7 @@ def value_difference(actual, expected, reference, scale):
     actual, expected, reference = (tensor.cpu().double() for tensor in (actual, expected, reference))
     finite = expected.isfinite()
     reference = reference.where(finite & reference.isfinite(), expected)
-    eager_error = largest([expected - reference])
+    eager_error = max(largest([expected - reference]), nearby_error)
     rounding = precision.eps * reference.abs() + precision.tiny
     rounding += COMPUTE_ULPS * min(precision.eps, torch.finfo(torch.float32).eps) * max(scale, largest([reference]))
     close = finite & ((actual - reference).abs() <= 2 * eager_error + rounding)
@@ -91,10 +91,11 @@ def _aliases(tensors):
     return [next(i for i, other in enumerate(storages) if other is storage) for storage in storages]
 
 
-def difference(actual, expected, reference=None, scale=0.0, values=True):
+def difference(actual, expected, reference=None, scale=0.0, values=True, nearby_errors=None):
     """The kind and the text of the first breach of the contract, or None.
 
     The first three arguments are trees of one structure. To check aliasing and mutation, include the inputs in them.
+    `nearby_errors` holds, by the position of a leaf, eager's error on other inputs that counts as its own.
     """
     ours, theirs, references = tree_leaves(actual), tree_leaves(expected), tree_leaves(reference)
     if len(ours) != len(theirs):
@@ -111,7 +112,8 @@ def difference(actual, expected, reference=None, scale=0.0, values=True):
         found, wanted = ((tuple(t.shape), t.dtype, t.device, t.layout) for t in (a, e))
         if found != wanted:
             return "shape", f"result {index}: {found} != {wanted}"
-        if values and (text := value_difference(a.to_dense(), e.to_dense(), r, scale)):
+        nearby_error = nearby_errors[index] if nearby_errors else 0.0
+        if values and (text := value_difference(a.to_dense(), e.to_dense(), r, scale, nearby_error)):
             return "values", f"result {index}: {text}"
     for index, (a, e) in enumerate(zip(ours, theirs)):
         if is_dense(e) and _strides(a) != _strides(e):

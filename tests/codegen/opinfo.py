@@ -29,7 +29,7 @@ HOW_IT_RUNS = {
     "views": "as views, with nothing to launch",
     "mixed": "in generated kernels and library calls or cuts",
     "library": "as library calls or cuts",
-    "untested": "not at all: torch cannot trace them, or no sample finished",
+    "untested": "not at all: no sample is left",
 }
 
 
@@ -48,23 +48,25 @@ class Outcome:
     """What came of a batch, or of all of an entry's batches."""
 
     passed: int = 0
+    magnified: int = 0  # of those, the ones that pass only with eager's error on nearby inputs
     rejected: int = 0  # samples that have no result in eager
+    untraceable: int = 0  # samples that raise with no backend at all
     kernels: int = 0
     cuts: int = 0
     library_calls: set = field(default_factory=set)
     dtypes: set = field(default_factory=set)
     faults: list = field(default_factory=list)
-    shared_faults: list = field(default_factory=list)  # those that torch.compile has with no backend at all
 
     def add(self, other):
         self.passed += other.passed
+        self.magnified += other.magnified
         self.rejected += other.rejected
+        self.untraceable += other.untraceable
         self.kernels += other.kernels
         self.cuts += other.cuts
         self.library_calls |= other.library_calls
         self.dtypes |= other.dtypes
         self.faults += other.faults
-        self.shared_faults += other.shared_faults
 
     @property
     def how(self):
@@ -140,10 +142,17 @@ def run(args):
 
 def summary(outcomes):
     counts = Counter(outcome.how for outcome in outcomes.values())
-    passed = sum(outcome.passed for outcome in outcomes.values())
-    faults = Counter(fault["kind"] for outcome in outcomes.values() for fault in outcome.faults)
+    total = Outcome()
+    for outcome in outcomes.values():
+        total.add(outcome)
+    faults = Counter(fault["kind"] for fault in total.faults)
     kinds = " ({})".format(", ".join(f"{kind}: {count}" for kind, count in faults.items())) if faults else ""
-    lines = [f"Of {len(outcomes)} entries, {passed} samples match eager and {faults.total()} do not{kinds}.", ""]
+    lines = [
+        f"Of {len(outcomes)} entries, {total.passed} samples match eager and {faults.total()} do not{kinds}.",
+        f"{total.magnified} of the matches need eager's error on nearby inputs.",
+        f"Left out are {total.rejected} samples that eager rejects and {total.untraceable} that torch cannot trace.",
+        "",
+    ]
     return "\n".join(lines + [f"- {counts[how]} entries run {words}." for how, words in HOW_IT_RUNS.items()])
 
 

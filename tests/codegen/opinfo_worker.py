@@ -14,7 +14,7 @@ from itertools import chain, zip_longest
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import fxpasses
 from benchmarks.workers import Failure, gpu_is_usable
@@ -25,6 +25,8 @@ from tests.codegen import contract
 # Their results hold whatever the memory held, so only the layout is compared.
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 UNINITIALIZED |= {"resize_", "resize_as_"}
+# Chains of ops whose samples magnify rounding so much that eager's error on a dozen values is a matter of luck.
+ILL_CONDITIONED = {"nn.functional.multi_head_attention_forward"}
 
 latest_calls = {}  # an entry's batches follow one another, and some entries take seconds to make their samples
 
@@ -43,9 +45,9 @@ def entries():
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     found = {op.full_name: op for op in invocations.op_db}
-    # Its later results are dropout's seed, which must be on the device for a graph to hold the op.
-    attention = found["torch.ops.aten._efficient_attention_forward"]
-    attention.op = partial(lambda op, *args, **kwargs: op(*args, **kwargs)[:2], attention.op)
+    # Their later results are dropout's seed, which we keep on the device, and which with no dropout is uninitialised.
+    for name in ("torch.ops.aten._efficient_attention_forward", "torch.ops.aten._flash_attention_forward"):
+        found[name].op = partial(lambda op, *args, **kwargs: op(*args, **kwargs)[:2], found[name].op)
     return found
 
 
@@ -128,9 +130,27 @@ class Sample:
             torch.set_default_dtype(torch.float32)
         return cls(dtype, index, arguments, expected, reference, repeatable)
 
-    def difference(self, actual):
+    def difference(self, actual, nearby_errors=None):
         scale = contract.largest(contract.tensors_in(self.arguments))
-        return contract.difference(actual, self.expected, self.reference, scale, values=self.repeatable)
+        return contract.difference(actual, self.expected, self.reference, scale, self.repeatable, nearby_errors)
+
+    def nearby_errors(self, op, args, draws=8):
+        """For each result, eager's largest error when the inputs move by one ulp."""
+
+        def nudged(x):
+            if not x.is_floating_point():
+                return x
+            towards = torch.where(torch.rand(x.shape) < 0.5, -torch.inf, torch.inf).to(x)
+            return x.nextafter(towards).where(x.isfinite(), x).detach().requires_grad_(x.requires_grad)
+
+        def error(result, reference):
+            return contract.largest([result - reference]) if contract.largest(contract.tensors_in(result)) else 0.0
+
+        torch.manual_seed(args.seed)
+        moved = [tree_map_only(torch.Tensor, nudged, self.arguments) for _ in range(draws)]
+        samples = [Sample.run_eagerly(op, self.dtype, self.index, arguments, args) for arguments in moved]
+        errors = [map(error, tree_leaves(sample.expected), tree_leaves(sample.reference)) for sample in samples]
+        return [max(column) for column in zip(*errors)]
 
     def describe(self):
         def brief(tensor):
@@ -155,13 +175,13 @@ def run_as_one_graph(function, samples, args, compile):
     return returned, [observed(result, call) for result, call in zip(results, calls, strict=True)]
 
 
-def torch_shares_the_fault(function, sample, args):
-    """Whether the sample fails with no backend at all, because Dynamo or AOTAutograd cannot handle it."""
+def is_traceable(function, sample, args):
+    """False if the sample raises with no backend at all, because Dynamo or AOTAutograd cannot make one graph of it."""
     try:
-        _, (actual,) = run_as_one_graph(function, [sample], args, partial(torch.compile, backend="aot_eager"))
+        run_as_one_graph(function, [sample], args, partial(torch.compile, backend="aot_eager"))
     except Exception:
-        return True
-    return sample.difference(actual) is not None
+        return False
+    return True
 
 
 def check(op, samples, args, outcome):
@@ -185,13 +205,17 @@ def check(op, samples, args, outcome):
             check(op, [sample], args, outcome)
         return
 
-    for sample, fault in zip(samples, faults):
+    for position, (sample, fault) in enumerate(zip(samples, faults)):
+        if fault and fault[0] == "values" and op.full_name in ILL_CONDITIONED:
+            fault = sample.difference(results[position], sample.nearby_errors(op, args))
+            outcome.magnified += fault is None
         if fault is None:
             outcome.passed += 1
             outcome.dtypes.add(sample.dtype)
+        elif trace and not is_traceable(op.op, sample, args):
+            outcome.untraceable += 1
         else:
-            listed = outcome.shared_faults if torch_shares_the_fault(op.op, sample, args) else outcome.faults
-            listed.append({"kind": fault[0], "call": sample.describe(), "text": fault[1], "trace": trace})
+            outcome.faults.append({"kind": fault[0], "call": sample.describe(), "text": fault[1], "trace": trace})
 
 
 def transposed(tensor):

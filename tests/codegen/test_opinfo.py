@@ -60,6 +60,8 @@ def test_the_contract_tells_faults_from_rounding(actual, expected, kind):
 def test_the_contract_allows_twice_eagers_error():
     assert difference(X - 0.019, X + 0.01, X.double()) is None
     assert difference(X - 0.021, X + 0.01, X.double())
+    assert difference(X - 0.039, X + 0.01, X.double(), nearby_errors=[0.02]) is None
+    assert difference(X - 0.041, X + 0.01, X.double(), nearby_errors=[0.02])
 
 
 def test_copies_keep_layout_and_sharing():
