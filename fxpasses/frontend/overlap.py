@@ -20,6 +20,8 @@ from fxpasses.frontend import compat
 
 Check = Callable[[Sequence[Any]], bool]
 
+_REMEMBERED = 64  # sets of addresses that were found apart: an allocator hands out the same few again and again
+
 
 def guarded(
     compiled: Callable[..., Any], gm: fx.GraphModule, inputs: Sequence[Any], written: Set[int] | None, static: Set[int]
@@ -88,8 +90,8 @@ def _placement(group: Set[int], inputs: Sequence[Any], fakes: Mapping[int, Tenso
 def _apartness(fakes: Mapping[int, Tensor], numbers: Sequence[int], written: Set[int], merged: list[set[int]]) -> Check:
     """Checks that no written input meets another. Addresses decide, since two storages can wrap the same memory."""
     pick, address = operator.itemgetter(*fakes), Tensor.data_ptr
-    extents = [_extent(x) if all(type(n) is int for n in (*x.shape, *x.stride())) else None for x in fakes.values()]
-    last_apart: Any = None
+    extents = {i: _extent(x) for i, x in fakes.items() if all(type(n) is int for n in (*x.shape, *x.stride()))}
+    known: set[tuple[int, ...]] = set()
 
     def collide(run: list[int], args: Sequence[Any]) -> bool:
         if written.isdisjoint(run) or any(group.issuperset(run) for group in merged):
@@ -100,28 +102,32 @@ def _apartness(fakes: Mapping[int, Tensor], numbers: Sequence[int], written: Set
         return any(run[k] in written for k in compat.overlapping(tensors))  # slices of a cache may interleave
 
     def are_apart(args: Sequence[Any]) -> bool:
-        nonlocal last_apart
-        starts = list(map(address, pick(args)))
-        places = starts, [args[i] for i in numbers]
-        if places == last_apart:
+        places = (*map(address, pick(args)), *map(args.__getitem__, numbers))
+        if places in known:
             return True
-        runs: list[list[int]] = []  # of inputs whose spans of memory meet
-        previous = end = 0
-        for start, i, extent in sorted(zip(starts, fakes, extents)):
-            if not start:
-                continue  # it is empty, or has no memory at all
-            if start < end and runs and runs[-1][-1] == previous:
-                runs[-1].append(i)
-            elif start < end:
-                runs.append([previous, i])
-            previous, stop = i, start + (_extent(args[i]) if extent is None else extent)
-            end = stop if stop > end else end
-        if any(collide(run, args) for run in runs):
+        # An input with no address is empty, or has no memory at all.
+        spans = [(start, start + (extents.get(i) or _extent(args[i])), i) for start, i in zip(places, fakes) if start]
+        if any(collide(run, args) for run in _runs(spans)):
             return False
-        last_apart = places
+        if len(known) >= _REMEMBERED:
+            known.clear()
+        known.add(places)
         return True
 
     return are_apart
+
+
+def _runs(spans: list[tuple[int, int, int]]) -> list[list[int]]:
+    """The groups of two or more inputs that are linked by spans of memory that meet."""
+    runs: list[list[int]] = []
+    end = 0
+    for start, stop, i in sorted(spans):
+        if start < end:
+            runs[-1].append(i)
+        else:
+            runs.append([i])
+        end = stop if stop > end else end
+    return [run for run in runs if len(run) > 1]
 
 
 def _extent(tensor: Tensor) -> int:
