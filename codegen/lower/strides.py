@@ -52,6 +52,10 @@ def _as_batch_norm(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
     return (_row_major if args[0].is_contiguous() else _as_an_image)(args, result)
 
 
+def _as_dropout_backward(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
+    return _as_the_operands(args, result) if result.is_cpu else None
+
+
 def _as_observed(op: Any, args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
     """An FFT's layout depends on the library behind it, so the op is tried on zeros of the traced sizes."""
     traced = map_leaves(lambda n: hint(size_of(n)), (args[0].shape, args[0].stride(), args[1:]))
@@ -85,6 +89,7 @@ _ORDERS: dict[Order, str] = {
         div.Tensor_mode special_xlog1py xlogy.Tensor zero""",
     _as_ldexp: "ldexp.Tensor",
     _row_major: "pow.Scalar nll_loss2d_forward rrelu_with_noise_functional",
+    _as_dropout_backward: "native_dropout_backward",
     _as_an_image: "max_unpool2d",
     _as_batch_norm: """native_batch_norm _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
         _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional""",

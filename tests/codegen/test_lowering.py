@@ -192,6 +192,7 @@ def test_layouts_that_depend_on_the_device(kernel_target, dynamic):
             "ldexp": torch.ldexp(x[0].T[:, None], x[1].T),
             "nll": F.nll_loss(image, places[:, 0].transpose(1, 2) % 3, reduction="none"),
             "unpooled": F.max_unpool2d(image, places, 2),
+            "dropout backward": aten.native_dropout_backward(x[0].T, x[1].T > 0, 2.0),
             "rrelu": F.rrelu(x.transpose(0, 2)),
             "nearest": F.interpolate(x.transpose(0, 2), scale_factor=2),
             "nearest volume": F.interpolate(x.expand(2, 3, 5, 6, 7).clone().transpose(1, 0), 4, mode="nearest-exact"),

@@ -29,9 +29,7 @@ def test_each_family_runs_in_generated_kernels(kernel_target, tmp_path):
 
 @pytest.mark.slow
 def test_a_seeded_slice_of_all_entries(kernel_target, tmp_path):
-    # All but the FFTs, whose strides torch mispredicts on the CPU: docs/ops.md lists that as a known exception.
-    flags = "--ops", "[!f]*,f[!f]*", "--entries", "80", "--samples", "1"
-    entries = run_opinfo(kernel_target.device, tmp_path, *flags)
+    entries = run_opinfo(kernel_target.device, tmp_path, "--entries", "80", "--samples", "1")
     assert sum(entry["how"] == "generated" for entry in entries.values()) >= 20
 
 
