@@ -13,11 +13,12 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITCallable
 
+from fxpasses.codegen.compiler.ptx import unpaired
 from fxpasses.codegen.emit import prelude
 
 _TensorHandle = interpreter.TensorHandle
@@ -44,7 +45,13 @@ def compile_for(
     types = dict(zip(function.arg_names, [*signature, "constexpr"], strict=True))
     attributes = {(i,): [["tt.divisibility", 16]] for i in aligned}
     source = ASTSource(function, types, {"INDEX": tl.int64 if wide else tl.int32}, attributes)
-    return triton.compile(source, target=GPUTarget(*platform), options=options)
+    target = GPUTarget(*platform)
+    kernel = triton.compile(source, target=target, options=options)
+    if "ptx" in kernel.asm and (ptx := unpaired(kernel.asm["ptx"])) != kernel.asm["ptx"]:
+        backend = make_backend(target)
+        kernel.kernel = backend.make_cubin(ptx, {}, backend.parse_options(options), target.arch)
+        kernel.asm.update(ptx=ptx, cubin=kernel.kernel)
+    return kernel
 
 
 def interpret(function: Any, programs: int, signature: Sequence[str], arguments: Sequence[Any], wide: bool) -> None:

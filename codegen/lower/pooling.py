@@ -130,6 +130,7 @@ def _route(builder: Builder, out: View, grad: View, indices: View, windows: Any)
     if windows is None:
         return NotImplemented
     builder.store(grad)
+    builder.store(indices)  # or each input would search every window that covers it
 
     def formula(at: list[Index]) -> Value:
         def share(pooled: list[Index], mask: Value) -> Value:

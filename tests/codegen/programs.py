@@ -24,6 +24,17 @@ def rotary(x, cos, sin):
     return x * cos + torch.cat([-second, first], -1) * sin
 
 
+def pairs_of_shorts(x, y):
+    """LLVM adds these two at a time."""
+    return x.view(torch.int16) + y.view(torch.int16) + 3
+
+
+def pooled_and_back(x):
+    settings = (3, 2), 2, 1, (1, 2)
+    pooled, places = F.max_pool2d(x, *settings, return_indices=True)
+    return torch.ops.aten.max_pool2d_with_indices_backward(torch.ones_like(pooled), x, *settings, False, places)
+
+
 def gated(x, gate, up):
     return F.silu(F.linear(x, gate)) * F.linear(x, up)
 

@@ -17,7 +17,7 @@ from fxpasses.codegen.lower import decompositions, pointwise, strides
 from fxpasses.codegen.templates import Selector
 from fxpasses.devices import InterpreterBackend
 from fxpasses.runtime.work import SizedLaunch
-from tests.codegen import contract
+from tests.codegen import contract, programs
 from tests.processes import run_python
 
 aten = torch.ops.aten
@@ -179,6 +179,15 @@ def test_pooling_picks_eagers_element_among_ties_and_nans(kernel_target):
         }
 
     check(kernel_target, function, x)
+
+
+def test_what_a_gpu_would_do_on_pairs_of_16_bit_integers(kernel_target):
+    def function(x, y, image):
+        return {"shorts": programs.pairs_of_shorts(x, y), "indices": programs.pooled_and_back(image)}
+
+    with torch.device(kernel_target.device):
+        x, y = (torch.randint(-(1 << 15), 1 << 15, (1 << 18,), dtype=torch.int16) for _ in range(2))
+        check(kernel_target, function, x, y, torch.randn(2, 2, 6, 6).bfloat16())
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])

@@ -40,6 +40,7 @@ class Collector(fxpasses.DeviceBackend):
 class Machine:
     template: str | None
     ptx: str
+    sass: str
     stack_bytes: int
     shared_bytes: int
 
@@ -58,10 +59,10 @@ def build(monkeypatch, tmp_path):
     def machine_code(source):
         kernel = compile_kernel(source, Variant(), ("cuda", 90, 32))
         (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        stack_bytes = int(re.search(r"STACK:(\d+)", usage)[1])
-        return Machine(source.template, kernel.asm["ptx"], stack_bytes, kernel.metadata.shared)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", tmp_path / "kernel.cubin"]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        stack_bytes = int(re.search(r"STACK:(\d+)", listing)[1])
+        return Machine(source.template, kernel.asm["ptx"], listing, stack_bytes, kernel.metadata.shared)
 
     def build(fn, shapes, symbolic_rows=False, **options):
         args = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
@@ -73,6 +74,7 @@ def build(monkeypatch, tmp_path):
         kernels = [machine_code(source) for source in collector.sources]
         for kernel in kernels:
             assert kernel.stack_bytes == 0, "registers spill"
+            assert "VIADD.16x2" not in kernel.sass, "ptxas can lose this instruction's constant"
             assert kernel.shared_bytes <= H100.shared_memory
             assert "griddepcontrol.wait" in kernel.ptx  # or it could read what the kernel before is still writing
         return kernels
@@ -125,6 +127,16 @@ def test_running_sums_of_columns_do_not_spill(build, width, sums):
         return x.softmax(-1), [(x + i).sum(0) for i in range(sums)]
 
     build(summed_both_ways, [(2048, width)])
+
+
+def test_pairs_of_16_bit_integers_reach_the_assembler_one_by_one(build):
+    (kernel,) = build(programs.pairs_of_shorts, [(1 << 20,), (1 << 20,)])
+    assert set(kernel.widths("ld")) == {128} and "EXIT" in kernel.sass
+
+
+def test_a_pooling_backward_reads_stored_winners(build):
+    kernels = build(programs.pooled_and_back, [(2, 2, 6, 6)])
+    assert len(kernels) == 2 and all(len(kernel.widths("ld")) <= 8 for kernel in kernels)
 
 
 PRODUCTS = {
