@@ -101,42 +101,41 @@ def chosen_entries(supported, args):
     return entries[: args.entries]
 
 
-def run(args):
+def run(pool, args):
     """Returns each entry's outcome, and the number of entries with samples left when time ran out."""
     start = time.monotonic()
-    with Pool(share_caches=True) as pool:
-        workers = [pool.start() for _ in range(args.jobs)]
-        for worker in workers:
-            worker.submit(list_entries, args)
-        supported = [worker.result(600) for worker in workers][0]
-        if isinstance(supported, Failure):
-            raise SystemExit(f"The samples could not be loaded: {supported.summary}\n{supported.trace}")
-        outcomes = {entry: Outcome() for entry in chosen_entries(supported, args)}
-        if not outcomes:
-            raise SystemExit("No entry matches --ops and --dtypes.")
+    workers = [pool.start() for _ in range(args.jobs)]
+    for worker in workers:
+        worker.submit(list_entries, args)
+    supported = [worker.result(600) for worker in workers][0]
+    if isinstance(supported, Failure):
+        raise SystemExit(f"The samples could not be loaded: {supported.summary}\n{supported.trace}")
+    outcomes = {entry: Outcome() for entry in chosen_entries(supported, args)}
+    if not outcomes:
+        raise SystemExit("No entry matches --ops and --dtypes.")
 
-        batches_left, printed = Counter(outcomes.keys()), Counter()
-        jobs, postponed = deque(Batch(entry, 0, args.batch, args) for entry in outcomes), deque()
-        finished = pool.spread(run_batch, jobs, args.jobs, args.patience, deadline=start + args.seconds)
-        for count, (batch, _, answer) in enumerate(finished, 1):
-            if isinstance(answer, Failure):
-                fault = {"kind": "crash", "call": f"batch from {batch.start}", "text": answer.summary}
-                answer = Outcome(faults=[fault | {"trace": answer.trace}]), 0
-            outcome, total = answer
-            outcomes[batch.entry].add(outcome)
-            for fault in outcome.faults:
-                printed[batch.entry, fault["kind"]] += 1
-                if printed[batch.entry, fault["kind"]] == 1:
-                    print("{kind}: {entry}({call}): {text}".format(entry=batch.entry, **fault), flush=True)
-            if count % 200 == 0:
-                print(f"{time.monotonic() - start:.0f} s: {count} batches done", flush=True)
+    batches_left, printed = Counter(outcomes.keys()), Counter()
+    jobs, postponed = deque(Batch(entry, 0, args.batch, args) for entry in outcomes), deque()
+    finished = pool.spread(run_batch, jobs, args.jobs, args.patience, deadline=start + args.seconds)
+    for count, (batch, _, answer) in enumerate(finished, 1):
+        if isinstance(answer, Failure):
+            fault = {"kind": "crash", "call": f"batch from {batch.start}", "text": answer.summary}
+            answer = Outcome(faults=[fault | {"trace": answer.trace}]), 0
+        outcome, total = answer
+        outcomes[batch.entry].add(outcome)
+        for fault in outcome.faults:
+            printed[batch.entry, fault["kind"]] += 1
+            if printed[batch.entry, fault["kind"]] == 1:
+                print("{kind}: {entry}({call}): {text}".format(entry=batch.entry, **fault), flush=True)
+        if count % 200 == 0:
+            print(f"{time.monotonic() - start:.0f} s: {count} batches done", flush=True)
 
-            starts = range(args.batch, total, args.batch) if batch.start == 0 else ()
-            batches_left[batch.entry] += len(starts) - 1
-            queue = jobs if outcome.how in ("generated", "mixed") else postponed  # the ops that we lower go first
-            queue.extend(replace(batch, start=first, stop=first + args.batch) for first in starts)
-            while postponed and len(jobs) < args.jobs:
-                jobs.append(postponed.popleft())
+        starts = range(args.batch, total, args.batch) if batch.start == 0 else ()
+        batches_left[batch.entry] += len(starts) - 1
+        queue = jobs if outcome.how in ("generated", "mixed") else postponed  # the ops that we lower go first
+        queue.extend(replace(batch, start=first, stop=first + args.batch) for first in starts)
+        while postponed and len(jobs) < args.jobs:
+            jobs.append(postponed.popleft())
     return dict(sorted(outcomes.items(), key=lambda item: item[0].lower())), len(+batches_left)
 
 
@@ -203,9 +202,7 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def main():
-    args = parse_arguments()
-    outcomes, unfinished = run(args)
+def report(outcomes, unfinished, args):
     print(summary(outcomes))
     if unfinished:
         unseen = sum(outcome == Outcome() for outcome in outcomes.values())
@@ -215,6 +212,13 @@ def main():
         args.json.write_text(json.dumps(entries, indent=1, default=sorted))
     if args.markdown:
         args.markdown.write_text(markdown(outcomes, unfinished, args))
+
+
+def main():
+    args = parse_arguments()
+    with Pool(share_caches=True) as pool:
+        outcomes, unfinished = run(pool, args)
+        report(outcomes, unfinished, args)  # before the caches are removed, which is slow after a long run
     results = outcomes.values()
     return int(any(outcome.faults for outcome in results) or not any(outcome.passed for outcome in results))
 
