@@ -24,10 +24,12 @@ def _dropout(traced: Traced, x: Tensor, p: float, train: bool | None) -> Tensor:
 
 
 def _one_hot(traced: Traced, x: Tensor, num_classes: int = -1) -> Tensor:
-    """Tracing compares `x` with each class. Looking it up among them first makes a class out of range an error."""
-    if num_classes > 0:
-        x = torch.arange(num_classes, device=x.device).index_select(0, x.reshape(-1)).view(x.shape)
-    return traced(x, num_classes)
+    """A class out of range is an error. A lookup checks that inside a fused kernel, which torch's trace does not."""
+    if num_classes <= 0:
+        return traced(x, num_classes)
+    classes = torch.arange(num_classes, device=x.device)
+    checked = classes.index_select(0, x.reshape(-1)).view(x.shape)
+    return (checked.unsqueeze(-1) == classes).long()
 
 
 def _upsample_nearest(traced: Traced, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
