@@ -14,7 +14,7 @@ from itertools import chain, zip_longest
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxpasses
 from benchmarks.workers import Failure, gpu_is_usable
@@ -75,12 +75,13 @@ def random_state(device):
 
 def inputs_for(arguments, copy=contract.copy_of):
     """A copy of a sample's arguments, in which each tensor that wants a gradient is a leaf."""
-
-    def leaf(given, copied):
-        return copied.requires_grad_(given.requires_grad) if isinstance(given, torch.Tensor) else copied
-
     with torch.no_grad():
-        return tree_map(leaf, arguments, copy(arguments))
+        inputs = copy(arguments)
+    # Leaf by leaf, since the two trees differ where copying has made a tuple of a torch.Size.
+    for given, copied in zip(tree_leaves(arguments), tree_leaves(inputs), strict=True):
+        if isinstance(given, torch.Tensor):
+            copied.requires_grad_(given.requires_grad)
+    return inputs
 
 
 def observed(result, inputs):
@@ -113,9 +114,11 @@ class Sample:
         def call(inputs):
             return observed(op.op(*inputs[0], **inputs[1]), inputs)
 
+        # Copied outside the `try` blocks, where a fault of ours would pass for eager's.
+        inputs, widened = inputs_for(arguments), inputs_for(arguments, contract.widened)
         state = random_state(args.device)
         try:
-            expected = call(inputs_for(arguments))
+            expected = call(inputs)
         except Exception:
             if not gpu_is_usable():
                 raise
@@ -123,7 +126,7 @@ class Sample:
         repeatable = op.name not in UNINITIALIZED and state.equal(random_state(args.device))
         torch.set_default_dtype(torch.float64)
         try:
-            reference = call(inputs_for(arguments, contract.widened))
+            reference = call(widened)
         except Exception:  # no float64 kernel: eager's own result stands in
             reference = None
         finally:

@@ -33,6 +33,12 @@ def test_a_seeded_slice_of_all_entries(kernel_target, tmp_path):
     assert sum(entry["how"] == "generated" for entry in entries.values()) >= 20
 
 
+@pytest.mark.slow
+def test_samples_that_hold_a_size_are_run(tmp_path):
+    (entry,) = run_opinfo("cpu", tmp_path, "--ops", "split_with_sizes_copy", "--dtypes", "float32").values()
+    assert entry["passed"] and not entry["rejected"]
+
+
 X = torch.arange(1.0, 7.0).view(2, 3)
 
 
