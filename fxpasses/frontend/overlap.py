@@ -17,6 +17,7 @@ from torch import Tensor, fx
 
 from fxpasses.errors import FxpassesWarning
 from fxpasses.frontend import compat
+from fxpasses.frontend.views import extent
 
 Check = Callable[[Sequence[Any]], bool]
 
@@ -90,7 +91,7 @@ def _placement(group: Set[int], inputs: Sequence[Any], fakes: Mapping[int, Tenso
 def _apartness(fakes: Mapping[int, Tensor], numbers: Sequence[int], written: Set[int], merged: list[set[int]]) -> Check:
     """Checks that no written input meets another. Addresses decide, since two storages can wrap the same memory."""
     pick, address = operator.itemgetter(*fakes), Tensor.data_ptr
-    extents = {i: _extent(x) for i, x in fakes.items() if all(type(n) is int for n in (*x.shape, *x.stride()))}
+    extents = {i: _bytes_of(x) for i, x in fakes.items() if all(type(n) is int for n in (*x.shape, *x.stride()))}
     known: set[tuple[int, ...]] = set()
 
     def collide(run: list[int], args: Sequence[Any]) -> bool:
@@ -106,7 +107,7 @@ def _apartness(fakes: Mapping[int, Tensor], numbers: Sequence[int], written: Set
         if places in known:
             return True
         # An input with no address is empty, or has no memory at all.
-        spans = [(start, start + (extents.get(i) or _extent(args[i])), i) for start, i in zip(places, fakes) if start]
+        spans = [(start, start + (extents.get(i) or _bytes_of(args[i])), i) for start, i in zip(places, fakes) if start]
         if any(collide(run, args) for run in _runs(spans)):
             return False
         if len(known) >= _REMEMBERED:
@@ -126,10 +127,9 @@ def _runs(spans: list[tuple[int, int, int]]) -> list[list[int]]:
             runs[-1].append(i)
         else:
             runs.append([i])
-        end = stop if stop > end else end
+        end = max(end, stop)
     return [run for run in runs if len(run) > 1]
 
 
-def _extent(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    return (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+def _bytes_of(tensor: Tensor) -> int:
+    return extent(tensor.shape, tensor.stride()) * tensor.itemsize

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def strided_view(build: Builder, base: fx.Node, size: Sequence[Any], stride: Sequence[Any], start: Any) -> fx.Node:
     """A view whose first element lies `start` (an int or a SymInt) elements of storage after that of `base`."""
     if not equal([start], [0]) and 0 not in size:
-        end = build.size(start + _extent(value(size), value(stride)))
+        end = build.size(start + extent(value(size), value(stride)))
         span = build.call(aten.as_strided.default, base, [end], [1])
         base = build.call(aten.slice.Tensor, span, 0, build.size(start), end)
     return build.call(aten.as_strided.default, base, list(size), list(stride))
@@ -31,7 +31,7 @@ def clone_with_strides(build: Builder, base: fx.Node) -> fx.Node:
     fake = value(base)
     if compat.is_dense(fake):
         return build.call(aten.clone.default, base)
-    span = build.call(aten.as_strided.default, base, [build.size(_extent(fake.shape, fake.stride()))], [1])
+    span = build.call(aten.as_strided.default, base, [build.size(extent(fake.shape, fake.stride()))], [1])
     size, stride = ([build.size(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
     return build.call(aten.as_strided.default, build.call(aten.clone.default, span), size, stride)
 
@@ -60,6 +60,6 @@ def rebase_as_strided(graph: fx.Graph, cuts: CutSet) -> None:
             replace(node, view)
 
 
-def _extent(size: Sequence[Any], stride: Sequence[Any]) -> Any:
+def extent(size: Sequence[Any], stride: Sequence[Any]) -> Any:
     """How many elements of storage lie from a view's first to its last."""
     return 1 + sum((length - 1) * step for length, step in zip(size, stride))
