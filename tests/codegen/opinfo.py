@@ -49,8 +49,8 @@ class Outcome:
 
     passed: int = 0
     magnified: int = 0  # of those, the ones that pass only with eager's error on nearby inputs
-    rejected: int = 0  # samples that have no result in eager
-    untraceable: int = 0  # samples that raise with no backend at all
+    rejected: list = field(default_factory=list)  # why, for each sample that has no result in eager
+    untraceable: list = field(default_factory=list)  # the same for those that raise with no backend at all
     kernels: int = 0
     cuts: int = 0
     library_calls: set = field(default_factory=set)
@@ -149,7 +149,8 @@ def summary(outcomes):
     lines = [
         f"Of {len(outcomes)} entries, {total.passed} samples match eager and {faults.total()} do not{kinds}.",
         f"{total.magnified} of the matches need eager's error on nearby inputs.",
-        f"Left out are {total.rejected} samples that eager rejects and {total.untraceable} that torch cannot trace.",
+        f"Left out are {len(total.rejected)} samples that eager rejects",
+        f"and {len(total.untraceable)} that torch cannot trace.",
         "",
     ]
     return "\n".join(lines + [f"- {counts[how]} entries run {words}." for how, words in HOW_IT_RUNS.items()])
@@ -197,7 +198,7 @@ def parse_arguments():
     parser.add_argument("--batch", type=int, default=4, help="samples in one compiled graph")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--patience", type=float, default=60, help="seconds that one batch may take")
-    parser.add_argument("--json", type=Path, help="write each entry's outcome, with every fault, to this file")
+    parser.add_argument("--json", type=Path, help="write every fault and left-out sample to this file")
     parser.add_argument("--markdown", type=Path, help="write the table of ops to this file")
     return parser.parse_args()
 

@@ -109,7 +109,7 @@ class Sample:
 
     @classmethod
     def run_eagerly(cls, op, dtype, index, arguments, args):
-        """None if eager rejects the arguments."""
+        """A `Failure` if eager rejects the arguments."""
 
         def call(inputs):
             return observed(op.op(*inputs[0], **inputs[1]), inputs)
@@ -119,10 +119,10 @@ class Sample:
         state = random_state(args.device)
         try:
             expected = call(inputs)
-        except Exception:
+        except Exception as error:
             if not gpu_is_usable():
                 raise
-            return None
+            return Failure.of(error)
         repeatable = op.name not in UNINITIALIZED and state.equal(random_state(args.device))
         torch.set_default_dtype(torch.float64)
         try:
@@ -178,13 +178,13 @@ def run_as_one_graph(function, samples, args, compile):
     return returned, [observed(result, call) for result, call in zip(results, calls, strict=True)]
 
 
-def is_traceable(function, sample, args):
-    """False if the sample raises with no backend at all, because Dynamo or AOTAutograd cannot make one graph of it."""
+def tracing_failure(function, sample, args):
+    """What the sample raises with no backend at all, if Dynamo or AOTAutograd cannot make one graph of it."""
     try:
         run_as_one_graph(function, [sample], args, partial(torch.compile, backend="aot_eager"))
-    except Exception:
-        return False
-    return True
+    except Exception as error:
+        return Failure.of(error)
+    return None
 
 
 def check(op, samples, args, outcome):
@@ -215,8 +215,8 @@ def check(op, samples, args, outcome):
         if fault is None:
             outcome.passed += 1
             outcome.dtypes.add(sample.dtype)
-        elif trace and not is_traceable(op.op, sample, args):
-            outcome.untraceable += 1
+        elif trace and (failure := tracing_failure(op.op, sample, args)):
+            outcome.untraceable.append(f"{sample.dtype} sample {sample.index}: {failure.summary}")
         else:
             outcome.faults.append({"kind": fault[0], "call": sample.describe(), "text": fault[1], "trace": trace})
 
@@ -262,10 +262,12 @@ def run_batch(batch, outcome):
     calls, samples = latest_calls[batch.entry], []
     for dtype, index, arguments, is_turned in calls[batch.start : batch.stop]:
         arguments = tree_map_only(torch.Tensor, transposed, arguments) if is_turned else arguments
-        if not divides_by_zero(op, arguments) and (sample := Sample.run_eagerly(op, dtype, index, arguments, args)):
-            samples.append(sample)
+        if divides_by_zero(op, arguments):
+            outcome.rejected.append(f"{dtype} sample {index}: an integer is divided by zero")
+        elif isinstance(sample := Sample.run_eagerly(op, dtype, index, arguments, args), Failure):
+            outcome.rejected.append(f"{dtype} sample {index}: {sample.summary}")
         else:
-            outcome.rejected += 1
+            samples.append(sample)
     if samples:
         with building_for_a_gpu() if args.build else nullcontext():
             check(op, samples, args, outcome)

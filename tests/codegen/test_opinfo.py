@@ -39,6 +39,13 @@ def test_samples_that_hold_a_size_are_run(tmp_path):
     assert entry["passed"] and not entry["rejected"]
 
 
+@pytest.mark.slow
+def test_a_sample_that_is_left_out_says_why(tmp_path):
+    (entry,) = run_opinfo("cpu", tmp_path, "--ops", "tensor_split", "--dtypes", "int64").values()
+    assert entry["passed"] and entry["untraceable"]  # some split where a tensor's values say
+    assert all(why.startswith("int64 sample ") and "Unsupported" in why for why in entry["untraceable"])
+
+
 X = torch.arange(1.0, 7.0).view(2, 3)
 
 
