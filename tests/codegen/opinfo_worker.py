@@ -241,6 +241,17 @@ def calls_of(op, dtype, args):
     ]
 
 
+def sample_of(op, dtype, index, arguments, is_turned, args):
+    """Some ops refuse transposed inputs, and then get theirs as they came."""
+    if divides_by_zero(op, arguments):
+        return Failure("an integer is divided by zero")
+    if is_turned:
+        sample = Sample.run_eagerly(op, dtype, index, tree_map_only(torch.Tensor, transposed, arguments), args)
+        if not isinstance(sample, Failure):
+            return sample
+    return Sample.run_eagerly(op, dtype, index, arguments, args)
+
+
 def building_for_a_gpu():
     """The interpreter accepts much that the compiler does not."""
     original = InterpreterBackend.compile
@@ -261,10 +272,7 @@ def run_batch(batch, outcome):
         latest_calls[batch.entry] = list(filter(None, chain.from_iterable(zip_longest(*by_dtype))))
     calls, samples = latest_calls[batch.entry], []
     for dtype, index, arguments, is_turned in calls[batch.start : batch.stop]:
-        arguments = tree_map_only(torch.Tensor, transposed, arguments) if is_turned else arguments
-        if divides_by_zero(op, arguments):
-            outcome.rejected.append(f"{dtype} sample {index}: an integer is divided by zero")
-        elif isinstance(sample := Sample.run_eagerly(op, dtype, index, arguments, args), Failure):
+        if isinstance(sample := sample_of(op, dtype, index, arguments, is_turned, args), Failure):
             outcome.rejected.append(f"{dtype} sample {index}: {sample.summary}")
         else:
             samples.append(sample)

@@ -34,9 +34,10 @@ def test_a_seeded_slice_of_all_entries(kernel_target, tmp_path):
 
 
 @pytest.mark.slow
-def test_samples_that_hold_a_size_are_run(tmp_path):
-    (entry,) = run_opinfo("cpu", tmp_path, "--ops", "split_with_sizes_copy", "--dtypes", "float32").values()
-    assert entry["passed"] and not entry["rejected"]
+def test_the_harness_itself_loses_no_sample(tmp_path):
+    """The first entry's samples hold a torch.Size, and the second's cannot be transposed."""
+    entries = run_opinfo("cpu", tmp_path, "--ops", "split_with_sizes_copy,view")
+    assert [bool(entry["passed"]) and entry["rejected"] for entry in entries.values()] == [[], []]
 
 
 @pytest.mark.slow
