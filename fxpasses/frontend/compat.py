@@ -43,6 +43,7 @@ from fxpasses.partition.compat import is_marked_static, is_triton_op, schema, st
 
 __all__ = [
     "FakeTensor",
+    "FunctionalTensor",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
@@ -172,6 +173,35 @@ def intercepted(op: OpOverload, handler: Callable[..., Any]) -> Iterator[None]:
     finally:
         op.py_kernels, op.python_key_table = kernels, modes
         op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def intercepted_writes(handler: Callable[..., Any]) -> Iterator[None]:
+    """Call `handler(run, op, args, kwargs)` for each op that writes to an argument. `run()` functionalizes it."""
+    original = FunctionalTensorMode.__torch_dispatch__
+
+    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = functools.partial(original, mode, op, types, args, kwargs)
+        return handler(run, op, args, kwargs or {}) if op._schema.is_mutable else run()
+
+    FunctionalTensorMode.__torch_dispatch__ = dispatch  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        FunctionalTensorMode.__torch_dispatch__ = original  # type: ignore[method-assign]
+
+
+def overwrite(tensor: FunctionalTensor, new: torch.Tensor) -> None:
+    """Give a tensor that is being traced, and all its aliases, a new value."""
+    tensor.replace_(new)
+    tensor.commit_update()
+    tensor.sync()
+
+
+def call_native(op: OpOverload, *args: Any) -> Any:
+    """A composite op as eager runs it, past the rewrites that torch has for it and its parts. Nothing gets a gradient."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args)
 
 
 @contextlib.contextmanager

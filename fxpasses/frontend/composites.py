@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,12 +38,18 @@ def _upsample_nearest(traced: Traced, x: Tensor, *args: Any, **kwargs: Any) -> T
     return traced(x, *args, **kwargs).contiguous(memory_format=compat.suggest_memory_format(x))
 
 
+def _resize(op: compat.OpOverload, traced: Traced, x: Tensor, *args: Any) -> Tensor:
+    """Eager resizes an image of bytes in fixed point, one dimension after the other."""
+    return traced(x, *args) if x.is_floating_point() else compat.call_native(op, x, *args)
+
+
 _REPAIRS: dict[compat.OpOverload, Traced] = {aten.dropout.default: _dropout, aten.one_hot.default: _one_hot}
 _REPAIRS |= {
     overload: _upsample_nearest
     for name in ("upsample_nearest1d", "upsample_nearest3d", "_upsample_nearest_exact1d", "_upsample_nearest_exact3d")
     for overload in (getattr(aten, name).default, getattr(aten, name).vec)
 }
+_REPAIRS |= {op: partial(_resize, op) for op in (aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec)}
 
 
 @contextlib.contextmanager

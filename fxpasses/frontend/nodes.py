@@ -125,10 +125,16 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     if node.target is compat.triton_kernel_wrapper_mutation:
         fx.map_arg(node.kwargs["kwargs"], found.append)
     elif isinstance(node.target, OpOverload) and compat.schema(node.target).is_mutable:
-        for i, formal in enumerate(compat.schema(node.target).arguments):
-            if formal.alias_info is not None and formal.alias_info.is_write:
-                fx.map_arg(node.args[i] if i < len(node.args) else node.kwargs.get(formal.name), found.append)
+        fx.map_arg(written_arguments(node.target, node.args, node.kwargs), found.append)
     return found
+
+
+def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
+    return [
+        args[i] if i < len(args) else kwargs.get(formal.name)
+        for i, formal in enumerate(compat.schema(op).arguments)
+        if formal.alias_info is not None and formal.alias_info.is_write
+    ]
 
 
 def run_fake(target: Any, args: Any, kwargs: Any, mode: Any = None) -> Any:

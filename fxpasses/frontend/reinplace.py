@@ -43,6 +43,7 @@ _VIEW_OF = {
     aten.select_scatter.default: aten.select.int,
     aten.slice_scatter.default: aten.slice.Tensor,
 }
+_WRITE_BACKS = {*_VIEW_OF, aten.copy.default}
 
 
 def reinplace(graph: fx.Graph, cuts: CutSet) -> None:
@@ -119,13 +120,14 @@ class _Versions:
         return len(reads) - bisect.bisect_right(reads, position)
 
     def write_backs(self, base: fx.Node, result: fx.Node) -> list[fx.Node]:
-        """The scatters that do nothing but put `result` where `base`, a view, came from. Innermost first."""
+        """The scatters and copies that do nothing but put `result` where `base` came from. Innermost first."""
         found, place = [], self.fake[base]
         while len(result.users) == 1:
             (user,) = result.users
-            if user.target in _VIEW_OF and user.args[1] is result and user.args[0] is not result:
-                outer = self.fake[user.all_input_nodes[0]]
-                view = nodes.run_fake(_VIEW_OF[user.target], (outer, *value(user.args[2:])), value(user.kwargs))
+            if user.target in _WRITE_BACKS and user.args[1] is result and user.args[0] is not result:
+                view = outer = self.fake[user.all_input_nodes[0]]
+                if user.target in _VIEW_OF:
+                    view = nodes.run_fake(_VIEW_OF[user.target], (outer, *value(user.args[2:])), value(user.kwargs))
                 if not nodes.same_elements(view, place):
                     break
                 found.append(user)

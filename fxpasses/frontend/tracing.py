@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
-from fxpasses.frontend import compat, composites, named_ops, overlap
+from fxpasses.frontend import compat, composites, named_ops, overlap, writes
 from fxpasses.frontend.graph_cache import GraphCache, TraceEntries, entries_for
 from fxpasses.frontend.heads import share_repeated_heads
 from fxpasses.frontend.masks import simplify_attention_masks
@@ -65,7 +65,7 @@ def trace(
     table = {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
     entries = entries_for(cache, gm, example_inputs, table, sorted(static)) if cache else None
     stages = _Stages(cuts, static, len(example_inputs), compile_graph, entries)
-    with composites.as_in_eager(), named_ops.protected(cuts):
+    with composites.as_in_eager(), writes.keeping_strides(), named_ops.protected(cuts):
         wrapped = compat.run_aot_autograd(
             gm,
             example_inputs,

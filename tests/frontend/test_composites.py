@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from tests.codegen.contract import difference
 from tests.comparing import check, same
 
 
@@ -40,3 +41,15 @@ def test_one_hot_checks_its_classes_in_the_kernel_that_reads_it(kernel_target):
     report = kernel_target.explain(function, dynamic=True, fullgraph=True)(*inputs)
     assert len(report.kernels) == 1 and not report.library_calls
     same(kernel_target.compile(function)(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("interpret", [False, True])
+def test_an_image_of_bytes_is_resized_to_eagers_bytes(mode, layout, interpret):
+    def function(image):
+        return F.interpolate(image, (9, 11), mode=mode) + 1, F.interpolate(image, scale_factor=0.6, mode=mode)
+
+    image = torch.randint(256, (2, 3, 7, 8), dtype=torch.uint8).contiguous(memory_format=layout)  # for the CPU alone
+    compiled = torch.compile(function, backend="fxpasses", options={"interpret": interpret}, fullgraph=True)
+    assert difference(compiled(image), function(image)) is None
