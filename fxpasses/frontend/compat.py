@@ -199,7 +199,7 @@ def overwrite(tensor: FunctionalTensor, new: torch.Tensor) -> None:
 
 
 def call_native(op: OpOverload, *args: Any) -> Any:
-    """A composite op as eager runs it, past the rewrites that torch has for it and its parts. Nothing gets a gradient."""
+    """A composite op as eager runs it, past the rewrites that torch has for it and its parts, and past autograd."""
     with torch._C._AutoDispatchBelowAutograd():
         return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args)
 

@@ -192,6 +192,8 @@ def parse_arguments():
     parser.add_argument("--dtypes", type=names, default=DTYPES)
     parser.add_argument("--gradients", action="store_true", help="compare gradients as well as results")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--in-place", action="store_true", help="run the ops' in-place forms")
+    parser.add_argument("--layouts", action="store_true", help="give each tensor a random layout in memory")
     parser.add_argument("--build", action="store_true", help="on the CPU, also compile each kernel for sm_90")
     parser.add_argument("--entries", type=int, help="run only this many entries, drawn by the seed")
     parser.add_argument("--samples", type=int, help="the most samples an entry and dtype")

@@ -66,7 +66,17 @@ def dtypes_of(op, args):
 
 def catalogue(args):
     """The names of the entries that support one of the run's dtypes."""
-    return [name for name, op in entries().items() if dtypes_of(op, args)]
+    return [name for name, op in entries().items() if dtypes_of(op, args) and (op.inplace_variant or not args.in_place)]
+
+
+def function_of(op, args):
+    def in_place(x, *others, **named):
+        """The clone shows the strides that a write leaves to a tensor of the graph's own."""
+        written = [x.clone()] if x.requires_grad else [x.clone(), x]
+        return [variant(tensor, *others, **named) for tensor in written]
+
+    variant = op.inplace_variant
+    return in_place if args.in_place else op.op
 
 
 def random_state(device):
@@ -112,7 +122,7 @@ class Sample:
         """A `Failure` if eager rejects the arguments."""
 
         def call(inputs):
-            return observed(op.op(*inputs[0], **inputs[1]), inputs)
+            return observed(function_of(op, args)(*inputs[0], **inputs[1]), inputs)
 
         # Copied outside the `try` blocks, where a fault of ours would pass for eager's.
         inputs, widened = inputs_for(arguments), inputs_for(arguments, contract.widened)
@@ -191,7 +201,7 @@ def check(op, samples, args, outcome):
     explain = partial(fxpasses.explain, options={"interpret": args.device == "cpu", "cache": False})
     trace = ""
     try:
-        report, results = run_as_one_graph(op.op, samples, args, explain)
+        report, results = run_as_one_graph(function_of(op, args), samples, args, explain)
     except Exception as error:
         if not gpu_is_usable():
             raise
@@ -215,18 +225,27 @@ def check(op, samples, args, outcome):
         if fault is None:
             outcome.passed += 1
             outcome.dtypes.add(sample.dtype)
-        elif trace and (failure := tracing_failure(op.op, sample, args)):
+        elif trace and (failure := tracing_failure(function_of(op, args), sample, args)):
             outcome.untraceable.append(f"{sample.dtype} sample {sample.index}: {failure.summary}")
         else:
             outcome.faults.append({"kind": fault[0], "call": sample.describe(), "text": fault[1], "trace": trace})
 
 
+def laid_out(tensor, order, step=1, offset=0):
+    """The same values, with the dimensions lying in memory in `order`, outermost first."""
+    memory = tensor.new_zeros(offset + tensor.numel() * step)[offset::step]
+    view = memory.view([tensor.shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])
+    return view.copy_(tensor.detach()).detach().requires_grad_(tensor.requires_grad)
+
+
 def transposed(tensor):
-    """The same values, with the dimensions lying in memory in reverse order."""
-    if not contract.is_dense(tensor):
-        return tensor
-    backwards = list(reversed(range(tensor.dim())))
-    return tensor.detach().permute(backwards).contiguous().permute(backwards).requires_grad_(tensor.requires_grad)
+    return laid_out(tensor, range(tensor.dim())[::-1])
+
+
+def shuffled(chance, tensor):
+    dims = list(range(tensor.dim()))
+    order = chance.choice([dims, dims[:1] + dims[2:] + dims[1:2], chance.sample(dims, len(dims))])
+    return laid_out(tensor, order, step=chance.choice([1, 1, 2]), offset=chance.choice([0, 0, 1]))
 
 
 def calls_of(op, dtype, args):
@@ -242,11 +261,13 @@ def calls_of(op, dtype, args):
 
 
 def sample_of(op, dtype, index, arguments, is_turned, args):
-    """Some ops refuse transposed inputs, and then get theirs as they came."""
+    """Some ops refuse inputs of another layout, and then get theirs as they came."""
     if divides_by_zero(op, arguments):
         return Failure("an integer is divided by zero")
-    if is_turned:
-        sample = Sample.run_eagerly(op, dtype, index, tree_map_only(torch.Tensor, transposed, arguments), args)
+    if is_turned or args.layouts:
+        chance = random.Random(f"{args.seed} {op.name} {dtype} {index}")
+        move = partial(shuffled, chance) if args.layouts else transposed
+        sample = Sample.run_eagerly(op, dtype, index, tree_map_only(contract.is_dense, move, arguments), args)
         if not isinstance(sample, Failure):
             return sample
     return Sample.run_eagerly(op, dtype, index, arguments, args)
