@@ -29,6 +29,10 @@ def _as_the_operands(args: Sequence[Any], result: Tensor) -> Sequence[int] | Non
     return compat.elementwise_order(operands) if operands else None
 
 
+def _as_the_first(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
+    return _as_the_operands(args[:1], result) if result.dim() else None
+
+
 def _as_ldexp(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
     """Eager multiplies by a power of two, which for these types it lays out row by row."""
     x, exponent = args
@@ -86,11 +90,12 @@ def fft_by_dimension(op: Any, x: Tensor, dims: Sequence[int], normalization: int
 
 _ORDERS: dict[Order, str] = {
     _as_the_operands: """copysign.Tensor floor_divide heaviside logaddexp logaddexp2 logical_and logical_or logical_xor
-        div.Tensor_mode special_xlog1py xlogy.Tensor zero""",
+        div.Tensor_mode special_xlog1py xlogy.Tensor zero gcd lcm""",
+    _as_the_first: "binary_cross_entropy",
     _as_ldexp: "ldexp.Tensor",
     _row_major: "pow.Scalar nll_loss2d_forward rrelu_with_noise_functional",
     _as_dropout_backward: "native_dropout_backward",
-    _as_an_image: "max_unpool2d",
+    _as_an_image: "max_unpool2d channel_shuffle reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d",
     _as_batch_norm: """native_batch_norm _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
         _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional""",
 }

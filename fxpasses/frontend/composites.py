@@ -43,7 +43,26 @@ def _resize(op: compat.OpOverload, traced: Traced, x: Tensor, *args: Any) -> Ten
     return traced(x, *args) if x.is_floating_point() else compat.call_native(op, x, *args)
 
 
-_REPAIRS: dict[compat.OpOverload, Traced] = {aten.dropout.default: _dropout, aten.one_hot.default: _one_hot}
+def _max_pool1d(traced: Traced, x: Tensor, *args: Any) -> Tensor:
+    """Where it needs no gradient, the CPU has a kernel of its own, whose result is row-major."""
+    return traced(x, *args).contiguous() if x.is_cpu and not _wants_gradient(x) else traced(x, *args)
+
+
+def _svdvals(traced: Traced, x: Tensor, *, driver: str | None = None) -> Tensor:
+    """Tracing always asks for the singular vectors too, which takes a slower algorithm that rounds otherwise."""
+    return traced(x, driver=driver) if _wants_gradient(x) else aten._linalg_svd(x, False, False, driver=driver)[1]
+
+
+def _wants_gradient(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+_REPAIRS: dict[compat.OpOverload, Traced] = {
+    aten.dropout.default: _dropout,
+    aten.one_hot.default: _one_hot,
+    aten.max_pool1d.default: _max_pool1d,
+    aten.linalg_svdvals.default: _svdvals,
+}
 _REPAIRS |= {
     overload: _upsample_nearest
     for name in ("upsample_nearest1d", "upsample_nearest3d", "_upsample_nearest_exact1d", "_upsample_nearest_exact3d")

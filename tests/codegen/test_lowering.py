@@ -148,12 +148,14 @@ def test_strides_that_tracing_mispredicts(kernel_target, dynamic):
             "pow": 2**a,
             "index_fill": b.index_fill(1, torch.arange(-1, 1, device=b.device), 2),
             "zero": b.clone().zero_(),
+            "lcm": a.long().lcm(b.long()),
+            "binary_cross_entropy": F.binary_cross_entropy(b.sigmoid(), b.sigmoid().contiguous(), reduction="none"),
             "batch_norm": F.batch_norm(a + b, mean, variance),
         }
 
     with torch.device(kernel_target.device):
         inputs = torch.randn(5, 1, 4).permute(2, 1, 0), torch.randn(5, 3).t(), torch.randn(3), torch.rand(3) + 1
-    check(kernel_target, function, *inputs, dynamic=dynamic)
+    check(kernel_target, function, *inputs, dynamic=dynamic, library_calls=["lcm"])
 
 
 def test_a_gradient_of_zero_has_memory(kernel_target):
@@ -201,6 +203,10 @@ def test_layouts_that_depend_on_the_device(kernel_target, dynamic):
             "ldexp": torch.ldexp(x[0].T[:, None], x[1].T),
             "nll": F.nll_loss(image, places[:, 0].transpose(1, 2) % 3, reduction="none"),
             "unpooled": F.max_unpool2d(image, places, 2),
+            "reflected": F.pad(image, (1, 0, 0, 1), "reflect"),
+            "replicated": F.pad(x.view(1, 5, 2, 3, 7).movedim(-1, 1), (1,) * 6, "replicate"),
+            "shuffled": F.channel_shuffle(image, 3),
+            "pooled rows": F.max_pool1d(x.transpose(1, 2), 2),
             "dropout backward": aten.native_dropout_backward(x[0].T, x[1].T > 0, 2.0),
             "rrelu": F.rrelu(x.transpose(0, 2)),
             "nearest": F.interpolate(x.transpose(0, 2), scale_factor=2),

@@ -53,3 +53,8 @@ def test_an_image_of_bytes_is_resized_to_eagers_bytes(mode, layout, interpret):
     image = torch.randint(256, (2, 3, 7, 8), dtype=torch.uint8).contiguous(memory_format=layout)  # for the CPU alone
     compiled = torch.compile(function, backend="fxpasses", options={"interpret": interpret}, fullgraph=True)
     assert difference(compiled(image), function(image)) is None
+
+
+def test_singular_values_alone_are_eagers_bit_for_bit(target):
+    x = torch.randn(8, 20, 20, device=target.device)
+    assert target.compile(lambda x: torch.linalg.cond(x), fullgraph=True)(x).equal(torch.linalg.cond(x))
