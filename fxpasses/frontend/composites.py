@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -33,14 +34,14 @@ def _one_hot(traced: Traced, x: Tensor, num_classes: int = -1) -> Tensor:
     return (checked.unsqueeze(-1) == classes).long()
 
 
-def _upsample_nearest(traced: Traced, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Tracing gives eager's layout only to images of two dimensions."""
+def _upsample(traced: Traced, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Eager keeps channels last. Tracing does not for some volumes, nor for an image of few channels on a GPU."""
     return traced(x, *args, **kwargs).contiguous(memory_format=compat.suggest_memory_format(x))
 
 
 def _resize(op: compat.OpOverload, traced: Traced, x: Tensor, *args: Any) -> Tensor:
     """Eager resizes an image of bytes in fixed point, one dimension after the other."""
-    return traced(x, *args) if x.is_floating_point() else compat.call_native(op, x, *args)
+    return _upsample(traced, x, *args) if x.is_floating_point() else compat.call_native(op, x, *args)
 
 
 def _max_pool1d(traced: Traced, x: Tensor, *args: Any) -> Tensor:
@@ -62,11 +63,11 @@ _REPAIRS: dict[compat.OpOverload, Traced] = {
     aten.one_hot.default: _one_hot,
     aten.max_pool1d.default: _max_pool1d,
     aten.linalg_svdvals.default: _svdvals,
+    aten.upsample_trilinear3d.vec: _upsample,
 }
 _REPAIRS |= {
-    overload: _upsample_nearest
-    for name in ("upsample_nearest1d", "upsample_nearest3d", "_upsample_nearest_exact1d", "_upsample_nearest_exact3d")
-    for overload in (getattr(aten, name).default, getattr(aten, name).vec)
+    getattr(getattr(aten, f"{name}{dims}d"), overload): _upsample
+    for name, dims, overload in product(("upsample_nearest", "_upsample_nearest_exact"), (1, 2, 3), ("default", "vec"))
 }
 _REPAIRS |= {op: partial(_resize, op) for op in (aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec)}
 

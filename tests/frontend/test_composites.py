@@ -55,6 +55,19 @@ def test_an_image_of_bytes_is_resized_to_eagers_bytes(mode, layout, interpret):
     assert difference(compiled(image), function(image)) is None
 
 
+@pytest.mark.parametrize("channels", [3, 16])
+def test_resizing_keeps_channels_last(target, channels):
+    def function(image, volume):
+        images = [F.interpolate(image, 5, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")]
+        volumes = [F.interpolate(volume, 5, mode=mode) for mode in ("nearest", "nearest-exact", "trilinear")]
+        return *images, *volumes, F.interpolate(image, 2, mode="bilinear", antialias=True)
+
+    inputs = [torch.randn(*size, channels, device=target.device).movedim(-1, 1) for size in [(2, 3, 4), (2, 2, 3, 4)]]
+    actual, expected = target.compile(function, fullgraph=True)(*inputs), function(*inputs)
+    assert [x.stride() for x in actual] == [x.stride() for x in expected]
+    torch.testing.assert_close(actual, expected)
+
+
 def test_singular_values_alone_are_eagers_bit_for_bit(target):
     x = torch.randn(8, 20, 20, device=target.device)
     assert target.compile(lambda x: torch.linalg.cond(x), fullgraph=True)(x).equal(torch.linalg.cond(x))
