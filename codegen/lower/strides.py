@@ -95,7 +95,8 @@ _ORDERS: dict[Order, str] = {
     _as_ldexp: "ldexp.Tensor",
     _row_major: "pow.Scalar nll_loss2d_forward rrelu_with_noise_functional",
     _as_dropout_backward: "native_dropout_backward",
-    _as_an_image: "max_unpool2d channel_shuffle reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d",
+    _as_an_image: """max_unpool2d channel_shuffle pixel_shuffle pixel_unshuffle reflection_pad2d reflection_pad3d
+        replication_pad2d replication_pad3d""",
     _as_batch_norm: """native_batch_norm _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
         _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional""",
 }
