@@ -206,7 +206,7 @@ def test_layouts_that_depend_on_the_device(kernel_target, dynamic):
             "reflected": F.pad(image, (1, 0, 0, 1), "reflect"),
             "replicated": F.pad(x.view(1, 5, 2, 3, 7).movedim(-1, 1), (1,) * 6, "replicate"),
             "shuffled": F.channel_shuffle(image, 3),
-            "pixels unshuffled": F.pixel_unshuffle(image, 2),
+            "pixels unshuffled": F.pixel_unshuffle(F.interpolate(image, 4), 2),
             "pixels shuffled": F.pixel_shuffle(torch.cat([image] * 4, 1), 2),
             "pooled rows": F.max_pool1d(x.transpose(1, 2), 2),
             "dropout backward": aten.native_dropout_backward(x[0].T, x[1].T > 0, 2.0),
