@@ -63,8 +63,10 @@ def _built_in() -> dict[compat.OpOverload, Callable[..., Any]]:
         if op not in RULES and not is_view(op) and not any(word in str(op) for word in _KEPT_WHOLE)
     }
     table |= strides.repairs(table)
-    rounding = (aten.linspace, aten.logspace, aten.upsample_bilinear2d, aten.upsample_bicubic2d)
-    table |= {op: partial(_of_floats_only, table[op]) for op in table if op.overloadpacket in rounding}
+    ramps = (op for op in table if op.overloadpacket in (aten.linspace, aten.logspace))
+    table |= {op: partial(_of_floats_only, table[op]) for op in ramps}
+    resizings = (op for op in table if op.overloadpacket in (aten.upsample_bilinear2d, aten.upsample_bicubic2d))
+    table |= {op: partial(_of_float_images_only, table[op]) for op in resizings}
     return table | {
         aten._softmax.default: _softmax,
         aten._log_softmax.default: _log_softmax,
@@ -74,9 +76,13 @@ def _built_in() -> dict[compat.OpOverload, Callable[..., Any]]:
 
 
 def _of_floats_only(rewrite: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For integers, each device's kernel rounds in a way of its own."""
-    dtype = kwargs.get("dtype") or getattr(args[0], "dtype", None)
-    return NotImplemented if dtype in INTEGERS else rewrite(*args, **kwargs)
+    """For integers, each device's kernel rounds the ends and the step in a way of its own."""
+    return NotImplemented if kwargs.get("dtype") in INTEGERS else rewrite(*args, **kwargs)
+
+
+def _of_float_images_only(rewrite: Callable[..., Any], image: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager resizes an image of integers in fixed point."""
+    return NotImplemented if image.dtype in INTEGERS else rewrite(image, *args, **kwargs)
 
 
 def _take(x: Tensor, index: Tensor) -> Tensor:

@@ -257,6 +257,13 @@ def test_ramps_of_integers(kernel_target):
     check(kernel_target, function, x, library_calls=["linspace", "logspace"])
 
 
+def test_ramps_of_floats_between_integer_tensors(kernel_target):
+    def function(start, end):
+        return {ramp.__name__: ramp(start, end, 4, device=end.device) * 2 for ramp in (torch.linspace, torch.logspace)}
+
+    check(kernel_target, function, *(torch.tensor(n, device=kernel_target.device) for n in (0, 3)))
+
+
 FFTS = {
     "r2c": (aten._fft_r2c.default, torch.float32, True),
     "r2c, both sides": (aten._fft_r2c.default, torch.float32, False),
