@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +17,16 @@ from torch import Tensor, nn
 
 @dataclass
 class Workload:
-    model: nn.Module
+    model: Callable[..., Tensor]  # a module, if it trains
     make_inputs: Callable[[], tuple[Tensor, ...]]
     split_ops: tuple[str, ...] = ()
     trains: bool = False
     warmup_steps: int = 4
     rewind: Callable[[], None] = lambda: None  # puts back any state that a step advances
+    inputs: int = 8  # how many distinct ones, which are taken in turn
+    changes: Callable[[], list[Tensor]] = list  # what steps have done since the rewind, if the output does not show it
+    caches: Sequence[Tensor] = ()  # what a step reads besides its inputs and the model's own tensors
+    unchecked: str = ""  # why the result cannot be compared with eager's
 
 
 @dataclass
@@ -127,7 +132,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(DecoderLayer(batch, width, **layer) for _ in range(layers))
         self.norm, self.head = RMSNorm(width), nn.Linear(width, vocab, bias=False)
         half = width // layer["heads"] // 2
-        angles = torch.outer(torch.arange(MAX_LENGTH), 1e4 ** -(torch.arange(half) / half))
+        angles = torch.outer(torch.arange(MAX_LENGTH), 1e4 ** -(torch.arange(half, dtype=torch.float32) / half))
         self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -141,11 +146,21 @@ LLAMA_1B = {"layers": 16, "vocab": 128256, "width": 2048, "hidden": 8192, "heads
 SMOL_135M = {"layers": 30, "vocab": 49152, "width": 576, "hidden": 1536, "heads": 9, "kv_heads": 3}
 
 
+def bfloat16_decoder(batch: int, shape: dict[str, int]) -> Decoder:
+    """Its weights never exist in float32, which would take twice the memory."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        return Decoder(batch, **shape).bfloat16()
+    finally:
+        torch.set_default_dtype(default)
+
+
 def decode(batch: int, shape: dict[str, int]) -> Workload:
     def make_inputs() -> tuple[Tensor, ...]:
         return torch.randint(shape["vocab"], (batch,)), torch.randint(MAX_LENGTH, (batch,))
 
-    return Workload(Decoder(batch, **shape).bfloat16(), make_inputs, ("bench::attention",))
+    return Workload(bfloat16_decoder(batch, shape), make_inputs, ("bench::attention",))
 
 
 class Towers(nn.Module):
@@ -218,30 +233,37 @@ def train_llama() -> Workload:
     return Workload(model, lambda: (torch.randint(8192, (8, 256)),), trains=True)
 
 
-def hf_llama_decode() -> Workload:
-    """transformers' Llama as it is, decoding into its static cache after a prompt."""
-    from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+def cached_decode(lm: Any, batch: int, prompt_length: int, room: int, **prefill: int) -> Workload:
+    """A transformers model as it is, decoding into a static cache of which a prompt fills a part."""
+    from transformers import StaticCache
 
-    shape, prompt_length = LLAMA_1B, 200
-    config = LlamaConfig(
-        vocab_size=shape["vocab"],
-        hidden_size=shape["width"],
-        intermediate_size=shape["hidden"],
-        num_hidden_layers=shape["layers"],
-        num_attention_heads=shape["heads"],
-        num_key_value_heads=shape["kv_heads"],
-    )
-    llama = LlamaForCausalLM(config).bfloat16().eval()
-    cache = StaticCache(config=config, max_cache_len=1024)
+    vocab, cache = lm.config.vocab_size, StaticCache(config=lm.config, max_cache_len=room)
     with torch.no_grad():
-        llama(torch.randint(shape["vocab"], (1, prompt_length)), past_key_values=cache)
+        lm(torch.randint(vocab, (batch, prompt_length)), past_key_values=cache, **prefill)
+    caches = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
     def rewind() -> None:
         for layer in cache.layers:
             layer.cumulative_length.fill_(prompt_length)
+        for tensor in caches:
+            tensor[:, :, prompt_length:] = 0
 
-    model = Call(llama, lambda m, ids: m(ids, past_key_values=cache).logits)
-    return Workload(model, lambda: (torch.randint(shape["vocab"], (1, 1)),), rewind=rewind)
+    model = Call(lm, lambda m, ids: m(ids, past_key_values=cache).logits)
+    return Workload(model, lambda: (torch.randint(vocab, (batch, 1)),), rewind=rewind, caches=caches)
+
+
+def hf_llama_decode() -> Workload:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=LLAMA_1B["vocab"],
+        hidden_size=LLAMA_1B["width"],
+        intermediate_size=LLAMA_1B["hidden"],
+        num_hidden_layers=LLAMA_1B["layers"],
+        num_attention_heads=LLAMA_1B["heads"],
+        num_key_value_heads=LLAMA_1B["kv_heads"],
+    )
+    return cached_decode(LlamaForCausalLM(config).bfloat16().eval(), batch=1, prompt_length=200, room=1024)
 
 
 def timm_vit() -> Workload:
@@ -251,19 +273,23 @@ def timm_vit() -> Workload:
     return Workload(model, lambda: (torch.randn(8, 3, 224, 224).bfloat16(),))
 
 
+def dynamic_batch(batch: int, vocab: int) -> tuple[Tensor, ...]:
+    """A decoder's inputs, marked so that one compile serves every batch size."""
+    inputs = torch.randint(vocab, (batch,)), torch.randint(MAX_LENGTH, (batch,))
+    for tensor in inputs:
+        torch._dynamo.mark_dynamic(tensor, 0)
+    return inputs
+
+
 def decode_varying() -> Workload:
     """A server's decoder: requests come and go, so the batch size changes on every call."""
     sizes = (3, 16, 7, 24, 2, 12, 32, 5)
     batches = itertools.cycle(sizes)
 
     def make_inputs() -> tuple[Tensor, ...]:
-        batch = next(batches)
-        inputs = torch.randint(LLAMA_1B["vocab"], (batch,)), torch.randint(MAX_LENGTH, (batch,))
-        for tensor in inputs:
-            torch._dynamo.mark_dynamic(tensor, 0)
-        return inputs
+        return dynamic_batch(next(batches), LLAMA_1B["vocab"])
 
-    model = Decoder(max(sizes), **LLAMA_1B).bfloat16()
+    model = bfloat16_decoder(max(sizes), LLAMA_1B)
     return Workload(model, make_inputs, ("bench::attention",), warmup_steps=3 * len(sizes))
 
 
