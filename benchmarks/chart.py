@@ -12,9 +12,9 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from benchmarks.race import standings
+from benchmarks.race import Standing, standings
 
-WIDTH, LEFT, RIGHT, TOP, ROW, BAR = 760, 140, 130, 64, 28, 18
+WIDTH, LEFT, RIGHT, TOP, ROW, BAR = 860, 170, 260, 64, 28, 18
 INK, FAINT, GRID, WIN, LOSS = "#1f2328", "#59636e", "#d8dee4", "#2f6fde", "#c9561d"
 
 
@@ -22,8 +22,14 @@ def text(x: float, y: float, words: str, anchor: str = "start", color: str = INK
     return f'<text x="{x:.1f}" y="{y}" text-anchor="{anchor}" fill="{color}" font-size="{size}">{escape(words)}</text>'
 
 
+def caption(standing: Standing) -> str:
+    """The speed-ups over the fastest peer and over eager."""
+    shown = {row["contender"]: row["us"] for row in (standing.peer, standing.peers.get("eager", standing.peer))}
+    return ", ".join(f"{us / standing.ours['us']:.2f}× {name}" for name, us in shown.items())
+
+
 def draw(race: dict[str, Any]) -> str:
-    bars = [(ours["workload"], peer["us"] / ours["us"], peer["contender"]) for ours, peer in standings(race["rows"])]
+    bars = [(one.label, one.peer["us"] / one.ours["us"], caption(one)) for one in standings(race["rows"])]
     if not bars:
         raise ValueError("no workload has times for both fxpasses and a peer")
     largest = max(1.0, *(ratio for _, ratio, _ in bars))
@@ -38,11 +44,11 @@ def draw(race: dict[str, Any]) -> str:
         x, color = LEFT + tick * scale, FAINT if tick == 1 else GRID
         parts.append(f'<line x1="{x:.1f}" x2="{x:.1f}" y1="{TOP - 4}" y2="{bottom}" stroke="{color}"/>')
         parts.append(text(x, bottom + 18, f"{tick:g}×", "middle", FAINT))
-    for index, (workload, ratio, peer) in enumerate(bars):
+    for index, (workload, ratio, words) in enumerate(bars):
         y, color = TOP + index * ROW, WIN if ratio >= 1 else LOSS
         parts.append(text(LEFT - 10, y + 14, workload, "end"))
         parts.append(f'<rect x="{LEFT}" y="{y}" width="{ratio * scale:.1f}" height="{BAR}" rx="2" fill="{color}"/>')
-        parts.append(text(LEFT + max(ratio, 1) * scale + 8, y + 14, f"{ratio:.2f}× {peer}"))
+        parts.append(text(LEFT + max(ratio, 1) * scale + 8, y + 14, words))
     size = f'width="{WIDTH}" height="{bottom + 32}" viewBox="0 0 {WIDTH} {bottom + 32}"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">', *parts, "</svg>\n"])
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -9,31 +11,55 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.harness import DEVICE, Row, relative_error, reserved_mib, serialize_inductor_tuning
+from benchmarks.harness import DEVICE, WRONG, Row, relative_error, reserved_mib, serialize_inductor_tuning
+from benchmarks.workers import Failure
 from benchmarks.workloads import Workload
+
+LEAD_IN_STEPS, TIMED_STEPS = 5, 20
+CHECKED_INPUT = 5
+
+
+class InFloat32(TorchFunctionMode):
+    """Turns autocast off, and stands in for the products that cannot take or give float32."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch.autocast(DEVICE, enabled=False):
+            if func is torch._scaled_mm:
+                a, b, a_scale, b_scale = args
+                return (a.float() * a_scale) @ (b.float() * b_scale)
+            if func is torch.ops.aten._weight_int4pack_mm:
+                x, weight, group, scale = args
+                return func(x.bfloat16(), weight, group, scale.bfloat16()).float()
+            return func(*args, **(kwargs or {}))
+
+
+def worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    errors = [relative_error(a.to(DEVICE), e.to(DEVICE)) for a, e in zip(actual, expected, strict=True)]
+    return torch.tensor(errors).max().item()  # unlike Python's max, this keeps a NaN
 
 
 class Entrant:
     def __init__(self, make_workload: Callable[[], Workload], contender: str) -> None:
-        serialize_inductor_tuning()
         torch.manual_seed(0)
-        with torch.device(DEVICE):
+        with torch.device(DEVICE):  # inputs are made where they stay, since a copy would lose its mark_dynamic
             self.workload = make_workload()
-            self.inputs = [self.workload.make_inputs() for _ in range(8)]
+            self.inputs = [self.workload.make_inputs() for _ in range(self.workload.inputs)]
         torch.set_grad_enabled(self.workload.trains)
-        self.contender = contender
-        self.run: Callable[..., Tensor] = self.workload.model
+        self.make_workload, self.contender = make_workload, contender
+        self.run = self.workload.model
+        self.module = self.run if isinstance(self.run, nn.Module) else nn.Module()
         self.expected = self.observe()
-        self.workload.model.zero_grad()
+        self.module.zero_grad()
         self.reserved = reserved_mib()
 
     def step(self, i: int) -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()
         out = self.run(*self.inputs[i % len(self.inputs)])
         if self.workload.trains:
-            self.workload.model.zero_grad()
+            self.module.zero_grad()
             out.backward()
         return out
 
@@ -42,32 +68,58 @@ class Entrant:
             self.step(i)
         torch.cuda.synchronize()
 
-    def observe(self) -> Tensor:
-        """One step's output or, in training, its gradients."""
+    def observe(self) -> list[Tensor]:
+        """One step from the rewound state: its output or, in training, its gradients, and then its changes."""
         self.workload.rewind()
-        out = self.step(5).detach().float().flatten()
-        grads = [p.grad.float().flatten() for p in self.workload.model.parameters() if p.grad is not None]
-        return torch.cat(grads).cpu() if self.workload.trains else out.cpu()
+        out = self.step(CHECKED_INPUT).detach()
+        if self.workload.trains:
+            out = torch.cat([p.grad.flatten() for p in self.module.parameters() if p.grad is not None])
+        return [part.to("cpu", copy=True) for part in (out, *self.workload.changes())]
+
+    def observe_in_float32(self) -> list[Tensor]:
+        """The same step on the same values, without 16-bit rounding. It leaves this entrant in float32."""
+        inputs = [tensor for inputs in self.inputs for tensor in inputs]
+        for tensor in (*self.module.parameters(), *self.module.buffers(), *self.workload.caches, *inputs):
+            if tensor.dtype in (torch.bfloat16, torch.float16):
+                tensor.data = tensor.data.float()
+        with InFloat32(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return self.observe()
+
+    def check(self) -> Row:
+        """The error against eager. If that is large, also this contender's and eager's against float32."""
+        actual = self.observe()
+        finite = all(part.isfinite().all() for part in actual)
+        if self.workload.unchecked or not finite:
+            return {"error": None, "unchecked": self.workload.unchecked} if finite else {"error": math.nan}
+        row = {"error": worst_error(actual, self.expected)}
+        if row["error"] < WRONG:
+            return row
+        try:
+            exact = Entrant(self.make_workload, "eager").observe_in_float32()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the contender can still be timed
+            return row | {"float32_failed": Failure.of(error).summary}
+        return row | {"float32_error": worst_error(actual, exact), "eager_error": worst_error(self.expected, exact)}
 
     def compile(self) -> Row:
         start = time.perf_counter()
         self.run = CONTENDERS[self.contender](self.workload)
         self.steps(self.workload.warmup_steps)
-        linears = [module for module in self.workload.model.modules() if isinstance(module, nn.Linear)]
-        return {
-            "compile_s": time.perf_counter() - start,
-            "extra_mb": reserved_mib() - self.reserved,
-            "error": relative_error(self.observe(), self.expected),
-            "weight_bytes": sum(linear.weight.nbytes for linear in linears),
-        }
+        row = {"compile_s": time.perf_counter() - start, "extra_mb": reserved_mib() - self.reserved} | self.check()
+        gc.collect()
+        torch.cuda.empty_cache()  # the other workers need what the check took
+        linears = [module for module in self.module.modules() if isinstance(module, nn.Linear)]
+        return row | {"weight_bytes": sum(linear.weight.nbytes for linear in linears)}
 
     def time_round(self) -> float:
-        """Wall-clock microseconds a step."""
+        """Wall-clock microseconds a step. With more inputs than the default, a turn takes each of them once."""
+        count = len(self.inputs) if len(self.inputs) > Workload.inputs else TIMED_STEPS
         self.workload.rewind()
-        self.steps(5)
+        self.steps(LEAD_IN_STEPS)
         start = time.perf_counter()
-        self.steps(20)
-        return (time.perf_counter() - start) / 20 * 1e6
+        self.steps(count)
+        return (time.perf_counter() - start) / count * 1e6
 
     def profile(self) -> Row:
         with torch.profiler.profile(acc_events=True) as profile:
@@ -91,6 +143,7 @@ _entrant: Entrant
 def enter(make_workload: Callable[[], Workload], contender: str) -> None:
     """Builds this worker's entrant, and runs it in eager for the expected result."""
     global _entrant
+    serialize_inductor_tuning()
     _entrant = Entrant(make_workload, contender)
 
 

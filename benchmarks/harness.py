@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import json
+import math
 import os
 from collections.abc import Callable, Collection, Sequence
 from importlib.metadata import version
@@ -18,6 +19,7 @@ from benchmarks.workers import CORES, Failure
 
 DEVICE = "cuda"
 WRONG = 3e-2  # a relative error that rounding to bfloat16 does not explain
+SLACK = 2  # in a deep model it may: there, the error against float32 can be this many times eager's own
 Row = dict[str, Any]
 
 
@@ -92,6 +94,22 @@ class Table:
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def fault(row: Row) -> str | None:
+    """Why an entrant's row does not count, if it does not."""
+    if "failed" in row:
+        return f"crashed: {row['failed']}"
+    error = row["error"]
+    if error is None or error < WRONG:
+        return None
+    if not math.isfinite(error):
+        return "the result, or eager's, holds a NaN or an infinity"
+    if "float32_error" not in row:
+        return f"{error:.1e} from eager, with no run in float32: {row.get('float32_failed', 'none was made')}"
+    if row["float32_error"] < min(SLACK * row["eager_error"], 1):  # a result of zeros has an error of 1
+        return None
+    return f"{error:.1e} from eager; {row['float32_error']:.1e} from float32, and eager {row['eager_error']:.1e}"
 
 
 def reserved_mib() -> float:

@@ -1,6 +1,6 @@
 """Times cold and warm starts, and how the time to compile grows with a model's depth.
 
-A start runs from `torch.compile` to the end of the fourth step. Each has the machine to itself and a new process; a
+A start runs from `torch.compile` to the end of the warm-up. Each has the machine to itself and a new process; a
 warm one finds the caches that the cold one left. At each depth, the report's phases show our share of the total.
 
     python -m benchmarks.startup --parts starts
@@ -15,10 +15,11 @@ from dataclasses import asdict
 
 import torch
 
+from benchmarks.catalog import WORKLOADS
 from benchmarks.entrant import Entrant, ask, enter
 from benchmarks.harness import DEVICE, Results, Row, Table, make_parser, names_from
 from benchmarks.workers import CORES, Pool
-from benchmarks.workloads import SMOL_135M, WORKLOADS, decode
+from benchmarks.workloads import SMOL_135M, decode
 
 PARTS = ("starts", "depth")
 DEPTHS = (16, 160)
