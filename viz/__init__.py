@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fxpasses.viz import dot, layout, page
+from fxpasses.viz.files import write_atomically
 from fxpasses.viz.graphs import DiagramError, read_graphs
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def render(x: object, path: str | os.PathLike[str], *, detail: str | None = None
     """Draws a split module, a plan or a report, and returns the path that it wrote.
 
     The suffix picks the format: .svg, .png, .pdf, .dot or .html. `detail` is "partitions", "kernels" or "ops"; the
-    default suits the size of the graph.
+    default suits the size of the graph. If it fails, an earlier file stays as it was.
     """
     path = Path(path)
     suffix = check_suffix(path)
@@ -36,9 +37,7 @@ def render(x: object, path: str | os.PathLike[str], *, detail: str | None = None
         content = page.page(graphs, scene).encode()
     else:
         content = layout.draw(graphs, scene, suffix[1:])
-    # The file is opened only now, so that a refusal leaves an earlier picture as it was.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
+    write_atomically(path, content)
     return path
 
 
