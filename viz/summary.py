@@ -170,7 +170,7 @@ def _cut_lines(group: dict[str, Any]) -> list[str]:
 
 def _table_lines(table: Table) -> list[str]:
     numeric = [isinstance(cell, int) for cell in table.rows[0]]
-    rows = [[clip(str(cell), 70) for cell in row] for row in (table.header, *table.rows[:_MAX_ROWS])]
+    rows = [[clip(visible(str(cell)), 70) for cell in row] for row in (table.header, *table.rows[:_MAX_ROWS])]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = [
         "  ".join(cell.rjust(w) if right else cell.ljust(w) for cell, w, right in zip(row, widths, numeric)).rstrip()

@@ -6,6 +6,9 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fxpasses.partition.reading import read_plan
+from fxpasses.viz import notebook
+from fxpasses.viz.text import visible
 from fxpasses.wording import format_bytes, plural
 
 JSON_VERSION = 1
@@ -22,7 +25,7 @@ class NodeInfo:
     module: str | None = None  # the path of the innermost nn.Module, as "layers.0.qkv"
 
     def __str__(self) -> str:
-        return self.name
+        return visible(self.name)
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Reason:
     hint: str | None = None  # how to remove the cut
 
     def __str__(self) -> str:
-        return f"{self.detail} ({self.source})" if self.source else self.detail
+        return visible(f"{self.detail} ({self.source})" if self.source else self.detail)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class ValueInfo:
 
     def __str__(self) -> str:
         shape = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
-        return f"{self.name}: {self.dtype or '?'}{shape}"
+        return visible(f"{self.name}: {self.dtype or '?'}{shape}")
 
 
 @dataclass(frozen=True)
@@ -100,24 +103,9 @@ class Plan:
         return json.dumps({"version": JSON_VERSION, **asdict(self)}, indent=1)
 
     @classmethod
-    def from_json(cls, text: str) -> Plan:
-        """The plan that `to_json` wrote."""
-        data = json.loads(text)
-        version = data.get("version") if isinstance(data, dict) else None
-        if version != JSON_VERSION:
-            raise ValueError(
-                f"Expected a plan in JSON version {JSON_VERSION}, but found version {version!r}. "
-                "Write it again with this release's plan.to_json()."
-            )
-        return cls(
-            partitions=tuple(map(_read_partition, data["partitions"])),
-            unused=tuple(data["unused"]),
-            unchecked=tuple(data["unchecked"]),
-            notes=tuple(data["notes"]),
-            inputs=_read_values(data["inputs"]),
-            outputs=_read_values(data["outputs"]),
-            device=data["device"],
-        )
+    def from_json(cls, text: str | bytes) -> Plan:
+        """The plan that `to_json` wrote. If it is damaged, a ValueError names the field."""
+        return read_plan(cls, text, JSON_VERSION)
 
     def __str__(self) -> str:
         capturable = [p for p in self.partitions if p.capturable]
@@ -130,7 +118,8 @@ class Plan:
         rows = [("partition", "nodes", "in", "out", "fingerprint, or why it is not captured")]
         for p in self.partitions:
             first, *others = [p.fingerprint[:8]] if p.capturable else p.reasons or [""]
-            rows.append((p.name, str(len(p.nodes)), format_bytes(p.bytes_in), format_bytes(p.bytes_out), str(first)))
+            sizes = format_bytes(p.bytes_in), format_bytes(p.bytes_out)
+            rows.append((visible(p.name), str(len(p.nodes)), *sizes, str(first)))
             rows += [("", "", "", "", str(reason)) for reason in others]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for name, *numbers, why in rows:
@@ -138,23 +127,7 @@ class Plan:
             lines.append("  ".join([name.ljust(widths[0]), *cells, why]))
         for label, entries in (("unused", self.unused), ("unchecked", self.unchecked), ("note", self.notes)):
             lines += [f"{label}: {entry}" for entry in entries]
-        return "\n".join(lines)
+        return "\n".join(map(visible, lines))
 
     def _repr_html_(self) -> str:
-        from fxpasses.viz import notebook  # only here, so that partitioning never needs Graphviz
-
         return notebook(self)
-
-
-def _read_values(items: list[dict[str, Any]]) -> tuple[ValueInfo, ...]:
-    return tuple(ValueInfo(**{**v, "shape": None if v["shape"] is None else tuple(v["shape"])}) for v in items)
-
-
-def _read_partition(data: dict[str, Any]) -> Partition:
-    nested: dict[str, Any] = {
-        "nodes": tuple(NodeInfo(**{**node, "inputs": tuple(node["inputs"])}) for node in data["nodes"]),
-        "reasons": tuple(Reason(**reason) for reason in data["reasons"]),
-        "inputs": _read_values(data["inputs"]),
-        "outputs": _read_values(data["outputs"]),
-    }
-    return Partition(**{**data, **nested})

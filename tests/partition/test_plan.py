@@ -1,17 +1,21 @@
 """The plan as data, its fingerprints and its verifier."""
 
 import dataclasses
+import json
 import pickle
+import random
+import re
 
 import pytest
 import torch
 
 from fxpasses.errors import VerificationError
-from fxpasses.partition import Plan, apply_partition_pass, resolve_cuts
+from fxpasses.partition import Plan, ValueInfo, apply_partition_pass, resolve_cuts
 from fxpasses.partition.dataflow import Dataflow
 from fxpasses.partition.facts import Facts
 from fxpasses.partition.verify import verify
 from tests.partition.ops import compiled_graph, part, trace
+from tests.viz.samples import decoder, hostile, towers
 
 
 def program(x):
@@ -38,6 +42,113 @@ def test_a_plan_is_plain_data():
     )
     with pytest.raises(ValueError, match="version 99"):
         Plan.from_json('{"version": 99}')
+
+
+def test_unusual_plans_open_whole():
+    broadcast = Plan((), inputs=(ValueInfo("x", "float64", (2**62,), 2**65),))
+    unchecked = apply_partition_pass(torch.fx.symbolic_trace(program), []).plan
+    for plan in (broadcast, unchecked, Plan(()), decoder(2), towers(2), hostile("\x1b\ud800é").plan):
+        assert Plan.from_json(plan.to_json()) == plan
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_plan_opens_as_editors_save_it(encoding):
+    plan = hostile().plan
+    text = json.dumps(plan.to_dict(), indent="\t", sort_keys=True, ensure_ascii=False).replace("\n", "\r\n")
+    assert Plan.from_json(text.encode(encoding)) == plan
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not JSON"),
+        ('{"version": 1, "partitions": [', "not JSON.*line 1 column 31"),
+        (b"\x80", "not JSON"),
+        pytest.param("[" * 200_000, "not JSON", id="deep"),
+        ("[]", "top level must be an object, but is a list"),
+        ("null", "top level must be an object, but is null"),
+        ("{}", "found version None"),
+        ('{"version": true}', "found version True"),
+        ('{"version": 1}', "partitions is missing"),
+    ],
+)
+def test_what_is_no_plan_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        Plan.from_json(text)
+
+
+def places(holder, path=""):
+    """Every value at any depth, as its path, the list or dict that holds it, and its key there."""
+    for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
+        inner = f"{path}[{key}]" if isinstance(key, int) else f"{path}.{key}".lstrip(".")
+        yield inner, holder, key
+        if isinstance(holder[key], dict | list):
+            yield from places(holder[key], inner)
+
+
+def damage_at_random(data, rng):
+    """Makes one change that no plan can hold, and returns the path of the field."""
+    path, holder, key = rng.choice([place for place in places(data) if place[0] != "version"])
+    value, kind = holder[key], rng.choice(["missing", "extra", "wrong", "wrong"])
+    if kind == "missing" and isinstance(holder, dict):
+        del holder[key]
+    elif kind == "extra" and isinstance(value, dict):
+        value["extra"] = 0
+        return f"{path}.extra"
+    else:
+        wrong = [1.5, float("nan"), -1, 10**400]
+        wrong += [other for other in (True, {}, []) if type(other) is not type(value) and key != "shape"]
+        if "shape" not in path:
+            wrong += [0] if type(value) is not int else []
+            wrong += ["absent"] if key == "producer" or not isinstance(value, str | None) else []
+        if key not in ("source", "module", "hint", "dtype", "shape", "producer"):
+            wrong.append(None)
+        holder[key] = rng.choice(wrong)
+    return path
+
+
+def test_any_damage_is_refused_by_the_name_of_its_field():
+    rng = random.Random(0)
+    for plan in (plan_of(program, torch.ones(3, 1), tracing_mode="symbolic"), decoder(1), hostile().plan):
+        text = plan.to_json()
+        for _ in range(500):
+            data = json.loads(text)
+            path = damage_at_random(data, rng)
+            with pytest.raises(ValueError, match=rf"damaged: {re.escape(path)}[ .].*Write it again"):
+                Plan.from_json(json.dumps(data))
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("partitions[1].name", "partition_0"),
+        ("partitions[0].capturable", False),
+        ("partitions[1].capturable", True),
+        ("partitions[1].inputs[0].producer", "partition_1"),
+        ("partitions[2].outputs[0].producer", "partition_0"),
+        ("outputs[0].producer", "partition_9"),
+    ],
+)
+def test_partitions_must_agree_with_each_other(path, value):
+    data = decoder(1).to_dict()
+    (holder, key), *_ = [place for found, *place in places(data) if found == path]
+    holder[key] = value
+    with pytest.raises(ValueError, match=re.escape(f"damaged: {path} ")):
+        Plan.from_json(json.dumps(data))
+
+
+def test_users_text_stays_text_when_printed():
+    text = "é\x1b[2J\x9b\r\n\u202e\ud800"
+    plan = dataclasses.replace(hostile(text).plan, device=text)
+    first, cut = plan.partitions
+    plan = dataclasses.replace(plan, partitions=(dataclasses.replace(first, fingerprint=text), cut))
+    with pytest.raises(ValueError) as refusal:
+        Plan.from_json(json.dumps(plan.to_dict() | {text: 0}))
+    lines = str(plan).split("\n")
+    assert len(lines) == 7 and lines[2].index("0 B") == lines[3].index("0 B")
+    for line in [*lines, *map(str, (cut, *cut.nodes, *cut.reasons, *cut.inputs, refusal.value))]:
+        assert line.isprintable()
+    assert str(cut.nodes[0]) == r"é\x1b[2J\x9b\r\n\u202e\ud800"
 
 
 def test_the_table_has_a_row_for_each_partition():
