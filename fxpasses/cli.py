@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import json
 import logging
 import os
@@ -20,6 +19,7 @@ from typing import Any
 import fxpasses
 from fxpasses import viz
 from fxpasses.errors import FxpassesError
+from fxpasses.importing import import_file, import_name
 from fxpasses.registration import register_backend
 from fxpasses.viz.scene import DETAILS
 from fxpasses.viz.text import visible
@@ -42,7 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `fxpasses explain ... | head`; Python would complain again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return ERROR
-    except Exception as error:  # status 1 must keep meaning that a check failed
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # the user's sys.exit() too: 0 and 1 must keep meaning that a check passed or failed
         if args.traceback:
             traceback.print_exc()
         else:
@@ -165,6 +167,7 @@ def _loader(target: str) -> Callable[[str], Call]:
         return _load_file
     module, _, function = target.rpartition(":")
     if module and function.isidentifier():
+        _check_exists(module)
         return _load_function
     raise CommandError(f"No such file: {target}. Name a file from torch.export.save, or a MODULE:FUNCTION.")
 
@@ -222,13 +225,16 @@ def _exported_call(program: Any, origin: str) -> Call:
     return program.module(check_guards=False), inputs, keywords
 
 
+def _check_exists(module: str) -> None:
+    if module.endswith(".py") and not os.path.isfile(module):
+        raise CommandError(f"No such file: {module}. Give its path from {os.getcwd()}, or the module's dotted name.")
+
+
 def _import(name: str) -> ModuleType:
-    """Imports a module by its dotted name, as `python -m` would from here, or by the path of its .py file."""
-    folder, module = (Path(name).parent, Path(name).stem) if name.endswith(".py") else (Path(), name)
-    if (entry := str(folder.resolve())) not in sys.path:
-        sys.path.insert(0, entry)
+    """Imports a module by its dotted name, or by the path of its .py file."""
+    _check_exists(name)
     try:
-        return importlib.import_module(module)
+        return import_file(Path(name)) if name.endswith(".py") else import_name(name)
     except ImportError as error:
         raise CommandError(
             f"Cannot import {name}: {error}. Install it, or run from the folder that holds it."
@@ -263,7 +269,12 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _one_line(error: Exception) -> str:
+def _one_line(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return visible(
+            f"Your code called sys.exit({'' if error.code is None else repr(error.code)}) before the report was made "
+            '(--traceback shows where). Remove the call, or put it under `if __name__ == "__main__":`.'
+        )
     # With torch not imported, no table has been read, and a quick answer need not wait for it.
     table_errors = (fxpasses.LookupTableError,) if "torch" in sys.modules else ()
     if isinstance(error, (FxpassesError, OSError, *table_errors)):

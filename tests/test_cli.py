@@ -81,6 +81,7 @@ def project(tmp_path_factory):
 def cli(project, monkeypatch, capfd):
     monkeypatch.chdir(project)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
 
     def run(*argv):
         capfd.readouterr()
@@ -135,6 +136,8 @@ def test_max_partitions_fails_only_above_the_limit_and_still_reports(cli, tmp_pa
         (["model.pt2", "-o", "plan.jpg"], "End the name with one of"),
         (["model.pt2", "--option", "interpret"], "KEY=VALUE"),
         (["model.pt2", "--option", "split_ops=[]", *CUT], "not with both"),
+        (["nope/cli_library.py:build"], "No such file: nope/cli_library.py"),
+        (["model.pt2", "--import", "nope/cli_library.py"], "No such file: nope/cli_library.py"),
         (["cli_library:absent"], "cli_library has no function 'absent'"),
         (["cli_library:no_inputs"], "must return (model, args)"),
         (["cli_library:fails"], "KeyError: 'checkpoint'"),
@@ -149,6 +152,134 @@ def test_bad_input_is_one_line_and_status_two(cli, argv, message):
 def test_traceback_shows_where_the_users_code_failed(cli):
     status, _, err = cli("explain", "cli_library:fails", "--traceback")
     assert status == 2 and 'raise KeyError("checkpoint")' in err
+
+
+# Says where it is each time that it runs.
+SCRIPT = """
+from __future__ import annotations
+
+import dataclasses
+import pickle
+
+import torch
+
+print("ran", __file__)
+
+
+@dataclasses.dataclass
+class Config:
+    scale: int = 2
+
+
+def model(x):
+    return torch.sin(x) * Config.scale
+
+
+def build():
+    assert pickle.loads(pickle.dumps(Config())) == Config()
+    return model, (torch.ones(4),)
+"""
+
+
+@pytest.fixture
+def write(cli, tmp_path, monkeypatch):
+    """Writes the user's files into an empty current folder, and forgets their modules afterwards."""
+    monkeypatch.chdir(tmp_path)
+    before = set(sys.modules)
+
+    def write(name, text=SCRIPT):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    yield write
+    for name in set(sys.modules) - before:
+        if str(tmp_path) in repr(vars(sys.modules[name]).get("__spec__")):
+            del sys.modules[name]
+
+
+def files_run(cli, *argv):
+    status, out, err = cli("explain", *argv)
+    assert status == 0 and out.startswith("1 graph, 1 capturable partition"), err
+    return [Path(line[4:]).relative_to(Path.cwd()).as_posix() for line in err.splitlines() if line.startswith("ran ")]
+
+
+@pytest.mark.parametrize("stem", ["net", "json", "torch", "colorsys", "time", "my.model", "my-model", "__main__"])
+def test_a_path_loads_that_file_once_and_hides_no_other_module(cli, write, monkeypatch, stem):
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)  # a standard module that is yet to be imported
+    before, path = dict(sys.modules), f"sub/{stem}.py"
+    write(path)
+    write(f"{stem}.py", "raise AssertionError('the wrong file')")
+    assert files_run(cli, f"{path}:build", "--import", path, "--import", Path(path).resolve()) == [path]
+    assert not [name for name, module in before.items() if sys.modules[name] is not module]
+    assert hasattr(__import__("colorsys"), "rgb_to_hsv")
+
+
+def test_files_of_one_name_stay_apart(cli, write):
+    for name in ("a/net.py", "b/net.py", "a/net/__init__.py", "c/net.py"):
+        write(name)
+    ran = files_run(cli, "c/net.py:build", "--import", "a/net.py", "--import", "b/net.py")
+    assert ran == ["a/net.py", "b/net.py", "c/net.py"]
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["pkg/user.py:build", "--import", "pkg/net.py"],
+        ["pkg/net.py:build", "--import", "pkg/user.py"],
+        ["pkg.relative:build", "--import", "pkg/net.py"],
+        ["pkg.net:build", "--import", "pkg/net.py"],
+        ["pkg/net.py:build", "--import", "pkg.net"],
+        ["link.py:build", "--import", "pkg/net.py"],
+        ["pkg/user.py:build", "--import", "link.py"],
+    ],
+    ids=" ".join,
+)
+def test_a_file_runs_once_however_it_is_reached(cli, write, argv):
+    write("pkg/net.py")
+    write("pkg/user.py", "from net import build")
+    write("pkg/relative.py", "from .net import build")
+    Path("link.py").symlink_to("pkg/net.py")
+    assert files_run(cli, *argv) == ["pkg/net.py"]
+
+
+def test_siblings_come_before_the_rest_of_the_path(cli, write, monkeypatch):
+    write("sub/user.py", "from net import build")
+    write("sub/net.py")
+    write("other/net.py")
+    for folder in ("sub", "other"):
+        monkeypatch.syspath_prepend(Path(folder).resolve())
+    assert files_run(cli, "sub/user.py:build") == ["sub/net.py"]
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("sys.exit()", "called sys.exit()"),
+        ("sys.exit(1)", "called sys.exit(1)"),
+        ("sys.exit('no\\ncheckpoint')", "called sys.exit('no\\ncheckpoint')"),
+        ("raise BaseException('cancelled')", "BaseException: cancelled"),
+    ],
+)
+@pytest.mark.parametrize(
+    "place",
+    [
+        "{}",
+        "def build():\n    {}",
+        "def model(x):\n    x = x.sin()\n    {}",
+    ],
+    ids=["module", "function", "model"],
+)
+def test_an_exit_in_the_users_code_is_an_error(cli, write, place, statement, message):
+    write("net.py", f"{SCRIPT}\nimport sys\n{place.format(statement)}")
+    status, out, err = cli("explain", "net.py:build", "--max-partitions", 0)
+    assert (status, out) == (2, "")
+    assert err.splitlines()[-1].startswith("fxpasses: error: ") and message in err
+
+
+def test_an_interrupt_still_stops_the_command(cli, write):
+    write("net.py", "raise KeyboardInterrupt")
+    with pytest.raises(KeyboardInterrupt):
+        cli("explain", "net.py:build")
 
 
 def test_cache_info_and_clear(cli, monkeypatch, tmp_path):
