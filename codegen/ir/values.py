@@ -371,4 +371,6 @@ class Substitution(Rewriter):
         if isinstance(node, Fold) and node.axis in self.mapping:
             outer = {axis: index for axis, index in self.mapping.items() if axis is not node.axis}
             return node.rebuild(*map(Substitution(outer), node.children))
+        if isinstance(node, Apply) and node.op == "where" and isinstance(test := self(node.args[0]), Const):
+            return self(node.args[1 if test is TRUE else 2])  # so one part of a concatenation never visits the others
         return super().visit(node)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from fxpasses.codegen.ir.node import find
-from fxpasses.codegen.ir.program import Buffer, Kernel, Store, conflicts
+from fxpasses.codegen.ir.program import Kernel, Store, conflicts
 from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.values import Indirect
 from fxpasses.codegen.schedule import merging
 from fxpasses.codegen.schedule.axes import product_axes
+from fxpasses.codegen.schedule.order import Order
 from fxpasses.codegen.schedule.splitting import split_parts
 
 log = logging.getLogger("fxpasses.fusion")
@@ -24,15 +24,15 @@ _PROLOGUE_WEIGHTS = 1 << 22  # with one row a program; past this many, a prologu
 
 
 def fuse(steps: Iterable[Any]) -> list[Any]:
-    fusion = _Fusion(list(steps))
+    fusion = _Fusion(steps)
     fusion.run()
     # Concatenations come apart only now, so that a consumer that can take one whole has had its turn.
     for kernel in fusion.kernels():
         parts = split_parts(kernel)
         if parts != [kernel]:
-            fusion.put(kernel, parts)
+            fusion.order.replace(kernel, parts)
     fusion.run()
-    return fusion.steps
+    return fusion.order.steps
 
 
 def _recomputing_pays(producer: Kernel, store: Store, consumers: list[Kernel]) -> bool:
@@ -60,38 +60,19 @@ def _recomputing_pays(producer: Kernel, store: Store, consumers: list[Kernel]) -
 
 
 class _Fusion:
-    """The steps, always in an order in which they could run."""
-
-    def __init__(self, steps: list[Any]) -> None:
-        self.steps = steps
-        self.readers: dict[Buffer, dict[Any, None]] = defaultdict(dict)
+    def __init__(self, steps: Iterable[Any]) -> None:
+        self.order = Order(steps)
+        self.readers = self.order.readers
         self.refused: set[tuple[Any, ...]] = set()
-        for step in steps:
-            self.enter(step)
 
     def kernels(self) -> list[Kernel]:
-        return [step for step in self.steps if isinstance(step, Kernel)]
-
-    def enter(self, step: Any) -> None:
-        for buffer in step.reads:
-            self.readers[buffer][step] = None
-
-    def leave(self, step: Any) -> None:
-        for buffer in step.reads:
-            del self.readers[buffer][step]
-
-    def put(self, old: Kernel, new: list[Kernel]) -> None:
-        place = self.steps.index(old)
-        self.steps[place : place + 1] = new
-        self.leave(old)
-        for kernel in new:
-            self.enter(kernel)
+        return [step for step in self.order.steps if isinstance(step, Kernel)]
 
     def prune(self, kernel: Kernel) -> None:
         """Drops the stores that nobody reads."""
         live = tuple(s for s in kernel.stores if s.buffer.role != "scratch" or self.readers[s.buffer])
         if len(live) < len(kernel.stores):
-            self.put(kernel, [replace(kernel, stores=live)] if live else [])
+            self.order.replace(kernel, [replace(kernel, stores=live)] if live else [])
 
     def run(self) -> None:
         while self.sweep(self.dissolve, self.merge_down) or self.sweep(self.pair_up):
@@ -101,8 +82,8 @@ class _Fusion:
         for kernel in reversed(self.kernels()):
             self.prune(kernel)
         place, changed = 0, False
-        while place < len(self.steps):
-            step = self.steps[place]
+        while place < len(self.order.steps):
+            step = self.order.steps[place]
             if isinstance(step, Kernel) and any(move(step) for move in moves):
                 changed = True
             else:
@@ -124,7 +105,7 @@ class _Fusion:
             results = [merging.recompute(producer, store, consumer) for consumer in consumers]
             if all(isinstance(result, Kernel) for result in results):
                 for consumer, result in zip(consumers, results, strict=True):
-                    self.put(consumer, [result])  # type: ignore[list-item]
+                    self.order.replace(consumer, [result])
                 self.prune(producer)
                 return True
             log.debug("%s stays stored: %s", buffer.name, next(r for r in results if isinstance(r, str)))
@@ -132,35 +113,25 @@ class _Fusion:
 
     def merge_down(self, producer: Kernel) -> bool:
         readers = {step for buffer in merging.definitions(producer) for step in self.readers[buffer]}
-        consumers = sorted((step for step in readers if isinstance(step, Kernel)), key=self.steps.index)
+        consumers = sorted((step for step in readers if isinstance(step, Kernel)), key=self.order.rank)
         return any(self.combine(merging.merge, producer, consumer) for consumer in consumers)
 
     def pair_up(self, first: Kernel) -> bool:
-        place = self.steps.index(first) + 1
-        for second in self.steps[place : place + _PAIR_DISTANCE]:
+        for second in self.order.following(first, _PAIR_DISTANCE):
             if isinstance(second, Kernel) and first.reads & second.reads and not conflicts(first, second):
                 if self.combine(merging.pair, first, second):
                     return True
         return False
 
     def combine(self, how: Any, first: Kernel, second: Kernel) -> bool:
-        if not self.first_try(how, first, second):
+        if not self.first_try(how, first, second) or (delayed := self.order.delayed_by_merging(first, second)) is None:
             return False
-        start, end = self.steps.index(first), self.steps.index(second)
-        free: list[Any] = []  # the steps between the two, by whether they need the first
-        waiting: list[Any] = []
-        for step in self.steps[start + 1 : end]:
-            needs = conflicts(first, step) or any(conflicts(other, step) for other in waiting)
-            if needs and conflicts(step, second):
-                return False  # it would have to run both after and before the merged kernel
-            (waiting if needs else free).append(step)
         merged = how(first, second)
         if isinstance(merged, str):
             log.debug("%s and %s stay apart: %s", first.ops, second.ops, merged)
             return False
-        self.steps[start : end + 1] = [*free, merged, *waiting]
-        self.leave(first)
-        self.leave(second)
-        self.enter(merged)
+        for step in (first, *delayed):
+            self.order.remove(step)
+        self.order.replace(second, [merged, *delayed])
         self.prune(merged)
         return True

@@ -18,7 +18,7 @@ from fxpasses.codegen.schedule.axes import joined, product_axes, split_axis, tid
 Refusal = str
 Places = dict[Load, dict[Axis, Index]]
 
-_MAX_NODES, _MAX_DEPTH, _MAX_STORES, _MAX_DOTS = 900, 140, 16, 2
+MAX_NODES, _MAX_DEPTH, _MAX_STORES, _MAX_DOTS = 900, 140, 16, 2
 _MAX_SUMS, _MAX_SUMMED_BYTES = 3, 1 << 16  # of the running sums of columns, which stay in registers
 
 
@@ -117,7 +117,7 @@ def pair(first: Kernel, second: Kernel) -> Kernel | Refusal:
 
 
 def _checked(kernel: Kernel, *sources: Kernel) -> Kernel | Refusal:
-    if len(kernel.nodes) > _MAX_NODES or len(kernel.stores) > _MAX_STORES:
+    if len(kernel.nodes) > MAX_NODES or len(kernel.stores) > _MAX_STORES:
         return "the kernel would be too large"
     if max(store.value.depth for store in kernel.stores) > _MAX_DEPTH:
         return "the kernel would be too deep"
