@@ -5,6 +5,17 @@ class CompileError(RuntimeError):
     """The code generator has a bug, or a kernel that it wrote does not build."""
 
 
+class DoesNotFit(CompileError):
+    """Kernels were compiled, and need more than their target has. `reasons` goes by their names."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        super().__init__(reasons)
+        self.reasons = reasons
+
+    def __str__(self) -> str:
+        return "; ".join(f"{name} {reason}" for name, reason in self.reasons.items())
+
+
 class TemplateError(ValueError):
     """A template's name or parameters are wrong."""
 

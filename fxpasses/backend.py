@@ -76,8 +76,11 @@ class _Compiler:
         with _timed(seconds, "partition"):
             split: Any = apply_partition_pass(graph.gm, self.cuts)
         with _timed(seconds, "generate"):
-            generator = Generator(setting)
-            generated = generator.generate(split)
+            generator = Generator(setting, split)
+            generated = generator.generate()
+        with _timed(seconds, "compile"):
+            generated = generator.build() if setting.runs_kernels else generated
+        with _timed(seconds, "generate"):
             programs = {name: code.program for name, code in generated.items()}
             boundary = boundary_of(graph, split.plan)
             script = assemble(split, programs, setting.device, boundary, self.options.verify)
@@ -118,7 +121,7 @@ class _Compiler:
 def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    seconds[phase] = time.perf_counter() - start
+    seconds[phase] = seconds.get(phase, 0.0) + time.perf_counter() - start
 
 
 def _show(seconds: Mapping[str, float]) -> str:

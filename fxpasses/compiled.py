@@ -7,11 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from fxpasses import pickling
-from fxpasses.codegen.compiler import Variant
-from fxpasses.codegen.ir.launch import Launch
-from fxpasses.codegen.ir.sizes import TRACED
 from fxpasses.record import GraphRecord
-from fxpasses.runtime import Runner, Script, SizedLaunch
+from fxpasses.runtime import Runner, Script, compile_programs
 from fxpasses.setting import Setting
 
 
@@ -20,10 +17,8 @@ class CompiledGraph(Runner):
         self.script, self.record, self.storable = script, record, storable
 
     def start(self, setting: Setting) -> None:
-        """Makes it callable. The kernels that the traced sizes need are compiled now, together."""
-        programs = {id(piece.program): piece.program for piece in self.script.pieces}
-        launches = [step for program in programs.values() for step in program.steps if isinstance(step, Launch)]
-        setting.kernels.prepare((step.source, Variant(wide=SizedLaunch(step, TRACED).wide)) for step in launches)
+        """Makes it callable."""
+        compile_programs(setting.kernels, (piece.program for piece in self.script.pieces))
         super().__init__(self.script, setting.kernels, setting.options)
 
     def forget_timings(self) -> dict[str, float]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import fx
 
 from fxpasses import pickling
-from fxpasses.cache import digest
+from fxpasses.cache import Store, digest
 from fxpasses.codegen import Generated, generate
 from fxpasses.codegen.emit import listing
+from fxpasses.codegen.errors import DoesNotFit
 from fxpasses.codegen.ir.launch import Launch
 from fxpasses.codegen.ir.program import Program, View, predecessors
 from fxpasses.codegen.ir.sizes import hint
@@ -21,46 +22,72 @@ from fxpasses.counters import COUNTERS
 from fxpasses.partition import Plan
 from fxpasses.progress import progress
 from fxpasses.record import KernelInfo, PartitionCode, ProductInfo, StepInfo
-from fxpasses.runtime import Script, staged_at_first, symbols_of, time_programs
+from fxpasses.runtime import Script, compile_programs, staged_at_first, symbols_of, time_programs
 from fxpasses.setting import Setting
 
 
 class Generator:
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+    def __init__(self, setting: Setting, split: Any) -> None:
+        self.setting, self.split = setting, split
         self.lowered = self.loaded = 0
+        self.partitions = [partition for partition in split.plan.partitions if partition.capturable and setting.target]
+        self.names = {partition.fingerprint: partition.name for partition in reversed(self.partitions)}
+        self.code: dict[str, Generated] = {}  # by fingerprint
 
     @property
     def all_came_from_cache(self) -> bool:
         return self.loaded > 0 and not self.lowered
 
-    def generate(self, split: Any) -> dict[str, Generated]:
+    @cached_property
+    def selector(self) -> Selector:
         setting, target = self.setting, self.setting.target
-        if target is None:
-            return {}
+        assert target is not None
         tunes = setting.options.autotune and setting.runs_kernels
         timer = partial(time_programs, setting.kernels, target) if tunes else None
-        selector = Selector(target, setting.options.templates, setting.table, timer, setting.backend.candidates)
-        partitions = [partition for partition in split.plan.partitions if partition.capturable]
-        distinct = {partition.fingerprint: partition.name for partition in reversed(partitions)}
-        generated = {
-            fingerprint: self._one(split.get_submodule(name).graph, fingerprint, selector)
-            for fingerprint, name in progress(reversed(distinct.items()), "generating code", len(distinct))
-        }
-        return {partition.name: generated[partition.fingerprint] for partition in partitions}
+        return Selector(target, setting.options.templates, setting.table, timer, setting.backend.candidates)
 
-    def _one(self, graph: fx.Graph, fingerprint: str, selector: Selector) -> Generated:
-        setting = self.setting
-        store = setting.store if setting.code_key else None
-        key = digest("program", setting.code_key, fingerprint, sorted(symbols_of(graph)), setting.table is None)
+    def generate(self) -> dict[str, Generated]:
+        """The code of each partition, by its name."""
+        missing = [fingerprint for fingerprint in reversed(self.names) if fingerprint not in self.code]
+        for fingerprint in progress(missing, "generating code", len(missing)):
+            self.code[fingerprint] = self._load(fingerprint) or self._lower(fingerprint)
+        return {partition.name: self.code[partition.fingerprint] for partition in self.partitions}
+
+    def build(self) -> dict[str, Generated]:
+        """The same, compiled. Only then is it known what a launch needs, so here a choice may give way to the next."""
+        while True:
+            generated = self.generate()
+            try:
+                compile_programs(self.setting.kernels, [code.program for code in self.code.values()])
+                return generated
+            except DoesNotFit as error:
+                reasons = error.reasons
+            unfit = {key: [s for s in code.program.steps if s.name in reasons] for key, code in self.code.items()}
+            self.selector.refuse({launch: reasons[launch.name] for launches in unfit.values() for launch in launches})
+            self.code |= {fingerprint: self._lower(fingerprint) for fingerprint in unfit if unfit[fingerprint]}
+
+    def _graph(self, fingerprint: str) -> fx.Graph:
+        return self.split.get_submodule(self.names[fingerprint]).graph
+
+    def _entry(self, fingerprint: str) -> tuple[Store | None, str]:
+        setting, symbols = self.setting, sorted(symbols_of(self._graph(fingerprint)))
+        key = digest("program", setting.code_key, fingerprint, symbols, setting.table is None)
+        return setting.store if setting.code_key else None, key
+
+    def _load(self, fingerprint: str) -> Generated | None:
+        store, key = self._entry(fingerprint)
         if store and (data := store.get(key)):
             generated, entries = pickle.loads(data)
             if entries == self._table_entries(generated):
                 self.loaded += 1
                 return generated
-        generated = generate(graph, selector)
+        return None
+
+    def _lower(self, fingerprint: str) -> Generated:
+        generated = generate(self._graph(fingerprint), self.selector)
         self.lowered += 1
         COUNTERS.partitions_lowered += 1
+        store, key = self._entry(fingerprint)
         if store and (data := pickling.dumps((generated, self._table_entries(generated)))):
             store.put(key, data)
         return generated

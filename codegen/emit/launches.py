@@ -62,7 +62,8 @@ def _launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target) -> 
     reads, writes = (frozenset().union(*sets) for sets in zip(*((t.reads, t.writes) for t in group), strict=True))
     programs = normal(sum(tiled.programs for tiled in group))
     early = bool(unchanging) and any(map(can_load_early, group))
-    return Launch(source, programs, entry.arguments, _reach(group), target.dependent_launch, early, reads, writes)
+    waits, chosen = target.dependent_launch, frozenset(dot.tiling for tiled in group for dot in tiled.kernel.dots)
+    return Launch(source, programs, entry.arguments, _reach(group), waits, early, reads, writes, chosen)
 
 
 def _function(name: str, body: Body, first_lines: Sequence[str] = (), first_parameters: Sequence[str] = ()) -> str:
@@ -106,8 +107,10 @@ def _dispatch(bodies: Sequence[Body], programs: Sequence[Size]) -> tuple[list[st
         if len(alike) == 1:
             lines = branch
         else:
-            test = "else:" if part == len(alike) - 1 else f"{'elif' if part else 'if'} pid < {parameter(end, 'index')}:"
-            lines += [test, *(INDENT + line for line in branch)]
+            # Triton adds up the shared memory of an `if` and its `else`, but one `if` reuses that of the one before.
+            tests = [f"(pid >= {parameter(start, 'index')})"] if part else []
+            tests += [f"(pid < {parameter(end, 'index')})"] if part < len(alike) - 1 else []
+            lines += [f"if {' & '.join(tests)}:", *(INDENT + line for line in branch)]
         start = end
     return helpers, Body(tuple(lines), tuple(parameters.values()), tuple(argument for argument, _ in parameters))
 

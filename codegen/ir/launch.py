@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxpasses.codegen.ir.program import Buffer
+from fxpasses.codegen.ir.program import Buffer, Tiling
 from fxpasses.codegen.ir.sizes import Size
 
 
@@ -41,6 +41,7 @@ class Launch:
     loads_early: bool  # it may read the program's inputs before it waits
     reads: frozenset[Buffer]
     writes: frozenset[Buffer]
+    chosen: frozenset[Tiling]  # the tilings that were chosen for its products
 
     @property
     def name(self) -> str:

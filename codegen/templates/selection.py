@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from fxpasses.codegen.errors import LookupTableError
+from fxpasses.codegen.errors import CompileError, LookupTableError, TemplateError
+from fxpasses.codegen.ir.launch import Launch
 from fxpasses.codegen.ir.node import Rewriter
-from fxpasses.codegen.ir.program import Buffer, Kernel, Product, Program, View, depths, predecessors
+from fxpasses.codegen.ir.program import Buffer, Kernel, Product, Program, Tiling, View, depths, predecessors
 from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.values import Indirect, Load
 from fxpasses.codegen.target import Target
@@ -44,6 +45,18 @@ class Selector:
     timer: Timer | None = None
     device: DeviceHeuristics | None = None
     tuned: dict[str, Entry] = field(default_factory=dict)  # so that repeated layers are timed once
+    refused: dict[Tiling, str] = field(default_factory=dict)
+
+    def refuse(self, launches: Mapping[Launch, str]) -> None:
+        """Rules out the choices behind launches that proved too large once they were fused, merged and compiled."""
+        if stuck := next((launch for launch in launches if not launch.chosen), None):
+            raise CompileError(f"{stuck.name} {launches[stuck]}:\n\n{stuck.source.text}")
+        self.refused |= {tiling: f"its launch {why}" for launch, why in launches.items() for tiling in launch.chosen}
+
+    def _outcome(self, choice: Choice) -> Built | TemplateError:
+        kernels = choice.outcome.steps if isinstance(choice.outcome, Built) else ()
+        tilings = (dot.tiling for kernel in kernels if isinstance(kernel, Kernel) for dot in kernel.dots)
+        return next((TemplateError(self.refused[t]) for t in tilings if t in self.refused), choice.outcome)
 
     def apply(self, program: Program) -> tuple[Program, tuple[Decision, ...]]:
         readers: dict[Buffer, list[Kernel]] = defaultdict(list)
@@ -67,15 +80,19 @@ class Selector:
         return replace(program, steps=tuple(steps)), tuple(decisions)
 
     def _select(self, product: Product, problem: Problem, neighbours: Sequence[Kernel]) -> tuple[Built, str]:
+        def outcome_of(entry: Entry) -> Built | TemplateError:
+            return self._outcome(Choice(entry.template, entry.parameters, product, problem, self.target))
+
         entry, origin = self.tuned.get(problem.key), "autotune"
         if entry is None and self.table is not None:
             entry, origin = self.table.get(self.target.name, problem.key), "table"
             entry = entry if entry and (self.templates is None or entry.template in self.templates) else None
-        if entry is None and self.timer is not None:
+        gave_way = origin == "autotune" and entry is not None and not isinstance(outcome_of(entry), Built)
+        if self.timer is not None and (entry is None or gave_way):
             entry, origin = self._tune(product, problem, neighbours, self.timer), "autotune"
         if entry is None:
             return next(self._buildable(product, problem)), "heuristic"
-        outcome = Choice(entry.template, entry.parameters, product, problem, self.target).outcome
+        outcome = outcome_of(entry)
         if not isinstance(outcome, Built):
             path = self.table and self.table.path
             raise LookupTableError(
@@ -88,12 +105,12 @@ class Selector:
         offer = partial(generate_choices, product, problem, self.target, device=self.device)
         for choices in (offer(self.templates), offer(), [Choice("aten", {}, product, problem, self.target)]):
             found = False
-            for choice in choices:
-                if isinstance(choice.outcome, Built):
+            for outcome in map(self._outcome, choices):
+                if isinstance(outcome, Built):
                     found = True
-                    yield choice.outcome
+                    yield outcome
                 else:
-                    log.info("%s: skipping a choice: %s", problem, choice.outcome)
+                    log.info("%s: skipping a choice: %s", problem, outcome)
             if found:
                 return
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from fxpasses.codegen.compiler import Binary, Variant, compile_binary
-from fxpasses.codegen.errors import CompileError
 from fxpasses.codegen.ir.launch import Source
 from fxpasses.codegen.target import Target
 from fxpasses.devices import compat, cuda_driver, cuda_graphs
@@ -39,12 +38,7 @@ class CudaBackend(DeviceBackend):
 
     def compile(self, source: Source, variant: Variant, device: torch.device) -> Binary:
         card: Any = torch.cuda.get_device_properties(device)
-        binary = compile_binary(source, variant, ("cuda", 10 * card.major + card.minor, card.warp_size))
-        if binary.shared_memory > card.shared_memory_per_block_optin:
-            raise CompileError(
-                f"{source.name} needs {binary.shared_memory} bytes of shared memory, which {card.name} lacks"
-            )
-        return binary
+        return compile_binary(source, variant, ("cuda", 10 * card.major + card.minor, card.warp_size))
 
     def load(self, binary: Binary, device: torch.device) -> Any:
         with torch.cuda.device(device):

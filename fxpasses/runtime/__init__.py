@@ -7,15 +7,15 @@ from fxpasses.runtime.replay import staged_at_first
 from fxpasses.runtime.runner import Runner
 from fxpasses.runtime.script import Script
 from fxpasses.runtime.timing import time_programs
-from fxpasses.runtime.work import SizedLaunch
+from fxpasses.runtime.work import compile_programs
 
 __all__ = [
     "Kernels",
     "Runner",
     "Script",
-    "SizedLaunch",
     "assemble",
     "boundary_of",
+    "compile_programs",
     "staged_at_first",
     "symbols_of",
     "time_programs",

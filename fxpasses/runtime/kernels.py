@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from fxpasses.cache import Store, digest
-from fxpasses.codegen.compiler import Variant
+from fxpasses.codegen.compiler import Binary, Variant
+from fxpasses.codegen.errors import DoesNotFit
 from fxpasses.codegen.ir.launch import Source
 from fxpasses.counters import COUNTERS
 from fxpasses.devices import DeviceBackend
@@ -38,7 +39,8 @@ class Kernels:
         return function
 
     def prepare(self, kernels: Iterable[tuple[Source, Variant]]) -> None:
-        key = self.key()
+        """Compiles and loads them. Those that need more than the target has are left out, and then raised together."""
+        key, target, too_large = self.key(), self.backend.target(self.device), {}
         wanted = {(key, self.device, source, variant): None for source, variant in kernels}
         missing = [entry for entry in wanted if entry not in _LOADED]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:  # Triton compiles without the GIL
@@ -47,7 +49,13 @@ class Kernels:
                 missing, progress(binaries, "compiling kernels", len(missing)), strict=True
             ):
                 COUNTERS.kernels_compiled += is_new
-                _LOADED[entry] = self.backend.load(binary, self.device)
+                if target and isinstance(binary, Binary) and binary.shared_memory > target.shared_memory:
+                    needs = f"needs {binary.shared_memory} bytes of shared memory"
+                    too_large[entry[2].name] = f"{needs}, and {target.name} has {target.shared_memory}"
+                else:
+                    _LOADED[entry] = self.backend.load(binary, self.device)
+        if too_large:
+            raise DoesNotFit(too_large)
         self.functions.update({(entry[2].name, entry[3]): _LOADED[entry] for entry in wanted})
 
     def _binary(self, device_key: str, source: Source, variant: Variant) -> tuple[Any, bool]:

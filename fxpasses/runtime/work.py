@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from fxpasses.codegen.compiler import Variant
 from fxpasses.codegen.ir.launch import Launch, Pointer
 from fxpasses.codegen.ir.program import Buffer, Call, Program, View, leaves, map_leaves, predecessors
-from fxpasses.codegen.ir.sizes import evaluate
+from fxpasses.codegen.ir.sizes import TRACED, evaluate
 from fxpasses.devices import KernelTask
 from fxpasses.runtime import compat
 from fxpasses.runtime.arena import Life, Packing, pack
@@ -48,6 +48,13 @@ class SizedLaunch:
                 misaligned.append(i)
         function = kernels.get(self.step.source, Variant(frozenset(misaligned), self.wide))
         return KernelTask(function, self.programs, arguments, overlaps and self.step.waits)
+
+
+def compile_programs(kernels: Kernels, programs: Iterable[Program]) -> None:
+    """Compiles, together, the kernels that the traced sizes need."""
+    distinct = {id(program): program for program in programs}.values()
+    launches = [step for program in distinct for step in program.steps if isinstance(step, Launch)]
+    kernels.prepare((step.source, Variant(wide=SizedLaunch(step, TRACED).wide)) for step in launches)
 
 
 class SizedCall:
