@@ -1,0 +1,309 @@
+"""Compiles a layer and the head of each model family, at many row counts, for six cards. It needs no GPU.
+
+python -m benchmarks.sweep [--families gpt2,t5-large] [--rows 1,32] [--cards A10,H100] [--sample 20] [--json FILE]
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks import families
+from benchmarks.families import FAMILIES
+from fxpasses import DeviceBackend, Target
+from fxpasses.cache import Store
+from fxpasses.codegen.lower import decompositions
+from fxpasses.devices import Binary, KernelTask, Source, Variant, compile_binary
+from fxpasses.frontend import AtenGraph, simplify, trace
+from fxpasses.generation import Generator
+from fxpasses.options import Options
+from fxpasses.partition import apply_partition_pass, resolve_cuts
+from fxpasses.setting import Setting
+
+
+@dataclass(frozen=True)
+class Card:
+    arch: int
+    processors: int
+    shared_memory: int
+
+
+CARDS = {
+    "A100": Card(80, 108, 166_912),
+    "A10": Card(86, 72, 101_376),
+    "L4": Card(89, 58, 101_376),
+    "H100": Card(90, 132, 232_448),
+    "B200": Card(100, 148, 232_448),
+    "RTX5090": Card(120, 170, 101_376),
+}
+
+
+@dataclass(frozen=True)
+class Mode:
+    dtype: torch.dtype
+    rows: tuple[int, ...]
+    tf32: bool = False
+    trains: bool = False
+
+
+MODES = {
+    # Both sides of each row count at which the heuristics change their tile or their template.
+    "bf16": Mode(torch.bfloat16, (1, 2, 7, 16, 17, 32, 33, 64, 65, 128, 129, 200, 256, 512, 1023, 4096)),
+    "fp16": Mode(torch.float16, (48,)),
+    "fp32": Mode(torch.float32, (8,)),
+    "tf32": Mode(torch.float32, (24,), tf32=True),
+    "train": Mode(torch.bfloat16, (64, 2048), trains=True),
+}
+
+_MOST_DECODED, _CACHE_LENGTH, _LONGEST = 200, 128, 512
+
+
+class Offline(DeviceBackend):
+    """Compiles for a card that is not there. A loaded kernel is just its binary, and a launch does nothing."""
+
+    _one_at_a_time = threading.Lock()  # the sweep's processes fill the cores already
+
+    def __init__(self, name: str, card: Card, tf32: bool = False) -> None:
+        self.name, self.config, self.tf32 = name, card, tf32
+
+    def target(self, device: torch.device) -> Target:
+        card = self.config
+        traits = {"dependent_launch": card.arch >= 90, "scalar_reciprocal": True, "tf32": self.tf32}
+        return Target(device.type, self.name, card.processors, card.shared_memory, **traits)
+
+    def compile(self, source: Source, variant: Variant, device: torch.device) -> Binary:
+        with self._one_at_a_time:
+            return compile_binary(source, variant, ("cuda", self.config.arch, 32))
+
+    def load(self, binary: Binary, device: torch.device) -> Binary:
+        return binary
+
+    def launch(self, task: KernelTask, stream: Any) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    mode: str
+    rows: int
+    card: str
+
+    def __str__(self) -> str:
+        return f"{self.family} {self.mode} M={self.rows} {self.card}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: Case
+    kernels: tuple[str, ...] = ()  # names, which are hashes of their text
+    shared_memory: int = 0  # of its largest kernel
+    gave_way: tuple[str, ...] = ()  # the choices that were refused once compiled, each with why
+    error: str | None = None
+
+
+def all_cases() -> list[Case]:
+    shapes = [(name, rows) for name, mode in MODES.items() for rows in mode.rows]
+    return [Case(family, mode, rows, card) for family in FAMILIES for mode, rows in shapes for card in CARDS]
+
+
+def sample(cases: Sequence[Case], count: int, seed: int) -> list[Case]:
+    """Random cases, among which every family, card and mode appears before chance alone decides."""
+    left, chosen = random.Random(seed).sample(cases, len(cases)), []
+    seen: set[str] = set()
+    while left and len(chosen) < count:
+        chosen.append(case := max(left, key=lambda case: len({case.family, case.card, case.mode} - seen)))
+        seen |= {case.family, case.card, case.mode}
+        left.remove(case)
+    return chosen
+
+
+def _step(name: str, mode: Mode, rows: int) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """A decoder's few rows are a batch that decodes into a static cache. Other rows are whole sequences."""
+    from transformers import StaticCache
+
+    model = families.build(name, 1, mode.dtype, "meta").to_empty(device="cpu").train(mode.trains)  # no page is touched
+    model.tie_weights()
+    decodes = FAMILIES[name].is_decoder and not mode.trains and rows <= _MOST_DECODED
+    length = 1 if decodes else max(n for n in range(1, _LONGEST + 1) if rows % n == 0)
+    tokens = torch.zeros(rows // length, length, dtype=torch.long)
+    arguments: dict[str, Any] = {"use_cache": decodes}
+    if decodes:
+        arguments["position_ids"] = torch.zeros_like(tokens)
+        arguments["attention_mask"] = torch.ones(rows, _CACHE_LENGTH, dtype=torch.long)
+        arguments["past_key_values"] = cache = StaticCache(config=model.config, max_cache_len=_CACHE_LENGTH)
+        config = model.config
+        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        heads = 1 if getattr(config, "multi_query", False) else heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        cache.early_initialization(rows, heads, width, mode.dtype, "cpu")
+    if model.config.is_encoder_decoder:
+        arguments["decoder_input_ids"] = tokens.clone()
+
+    def step(tokens: Tensor) -> Tensor:
+        logits = model(tokens, **arguments).logits
+        return F.cross_entropy(logits.flatten(0, 1).float(), tokens.flatten()) if mode.trains else logits
+
+    return step, tokens
+
+
+class _Traced(Exception):
+    """Ends the call before the model runs."""
+
+
+def partitioned(name: str, mode: Mode, rows: int) -> list[Any]:
+    """The split modules of the forward, and of the backward if it trains. No card has had a say in them yet."""
+    cuts, splits = resolve_cuts([]), []
+
+    def stop(*args: Any) -> Any:
+        raise _Traced
+
+    def keep(graph: AtenGraph) -> Callable[..., Any]:
+        simplify(graph.gm, cuts)
+        splits.append(apply_partition_pass(graph.gm, cuts))
+        return stop
+
+    def backend(gm: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        trace(gm, inputs, cuts=cuts, decompositions=decompositions(), compile_graph=keep, eager_backward=True)
+        return stop
+
+    step, tokens = _step(name, mode, rows)
+    torch.compiler.reset()
+    with torch.set_grad_enabled(mode.trains), contextlib.suppress(_Traced):
+        torch.compile(step, backend=backend, fullgraph=True, dynamic=False)(tokens)
+    if len(splits) != 1 + mode.trains:
+        raise RuntimeError(f"{len(splits)} graphs were traced, and not {1 + mode.trains}")
+    return splits
+
+
+def _build(case: Case, splits: Sequence[Any], store: Store) -> Outcome:
+    device, backend = torch.device("cpu"), Offline(case.card, CARDS[case.card], MODES[case.mode].tf32)
+    setting = Setting(device, backend, Options(), backend.target(device), runs_kernels=True, store=store, table=None)
+    gave_way = []
+    for split in splits:
+        generator = Generator(setting, split)
+        generator.build()
+        gave_way += [f"{tiling}: {why}" for tiling, why in generator.selector.refused.items()]
+    binaries = setting.kernels.functions.values()
+    largest = max(binary.shared_memory for binary in binaries)
+    return Outcome(case, tuple(sorted(binary.name for binary in binaries)), largest, tuple(gave_way))
+
+
+def _run_alike(cases: Sequence[Case], store: Store) -> list[Outcome]:
+    """Cases that differ only in their card, and so share a trace."""
+    try:
+        splits = partitioned(cases[0].family, MODES[cases[0].mode], cases[0].rows)
+    except Exception:
+        return [Outcome(case, error=traceback.format_exc()) for case in cases]
+    outcomes = []
+    for case in cases:
+        try:
+            outcomes.append(_build(case, splits, store))
+        except Exception:
+            outcomes.append(Outcome(case, error=traceback.format_exc()))
+    return outcomes
+
+
+def run(cases: Sequence[Case], folder: Path, jobs: int = 1) -> Iterator[Outcome]:
+    """Outcomes as they come. The processes share their binaries through a disk cache in `folder`."""
+    alike: dict[Case, list[Case]] = defaultdict(list)
+    for case in cases:
+        alike[replace(case, card="")].append(case)
+    # Neighbours have kernels in common, which both would compile if they ran at once. So they are shuffled apart.
+    groups = random.Random(0).sample(list(alike.values()), len(alike))
+    groups.sort(key=lambda group: (not MODES[group[0].mode].trains, group[0].rows > _MOST_DECODED))  # longest first
+    store = Store(folder)
+    if jobs == 1:
+        for group in groups:
+            yield from _run_alike(group, store)
+        return
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        for done in as_completed([pool.submit(_run_alike, group, store) for group in groups]):
+            yield from done.result()
+
+
+def summary(outcomes: Sequence[Outcome]) -> str:
+    lines = ["| card | cases | failed | distinct kernels | choices that gave way | most shared memory | limit |"]
+    lines.append("|---|---|---|---|---|---|---|")
+
+    def counts(some: Sequence[Outcome]) -> str:
+        kernels = {(outcome.case.card, name) for outcome in some for name in outcome.kernels}
+        failed, gave_way = sum(o.error is not None for o in some), sum(len(o.gave_way) for o in some)
+        return f"{len(some)} | {failed} | {len(kernels)} | {gave_way}"
+
+    for name, card in CARDS.items():
+        if some := [outcome for outcome in outcomes if outcome.case.card == name]:
+            most = max(outcome.shared_memory for outcome in some)
+            lines.append(f"| {name} (sm_{card.arch}) | {counts(some)} | {most} | {card.shared_memory} |")
+    return "\n".join([*lines, f"| all | {counts(outcomes)} | | |"])
+
+
+def _some_of(known: Sequence[Any]) -> Callable[[str], list[Any]]:
+    def parse(text: str) -> list[Any]:
+        names = {str(item): item for item in known}
+        if unknown := [name for name in text.split(",") if name not in names]:
+            raise argparse.ArgumentTypeError(f"{', '.join(unknown)}: choose from {', '.join(names)}")
+        return [names[name] for name in text.split(",")]
+
+    return parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    rows = sorted({count for mode in MODES.values() for count in mode.rows})
+    for flag, known in (("families", [*FAMILIES]), ("modes", [*MODES]), ("rows", rows), ("cards", [*CARDS])):
+        parser.add_argument(f"--{flag}", type=_some_of(known), default=known, help=", ".join(map(str, known)))
+    parser.add_argument("--sample", type=int, metavar="N", help="run only N of the cases")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="processes")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every case's outcome")
+    args = parser.parse_args(argv)
+    cases = [
+        case
+        for case in all_cases()
+        if case.family in args.families and case.mode in args.modes and case.rows in args.rows
+        if case.card in args.cards
+    ]
+    cases = cases if args.sample is None else sample(cases, args.sample, args.seed)
+    if not cases:
+        parser.error("no case is left to run")
+
+    outcomes, start = [], time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{folder}/triton")  # or gigabytes would stay in the user's cache
+        for outcome in run(cases, Path(folder, "binaries"), args.jobs):
+            outcomes.append(outcome)
+            note = "FAILED" if outcome.error else f"{len(outcome.kernels)} kernels, {len(outcome.gave_way)} gave way"
+            at = f"[{len(outcomes)}/{len(cases)}, {time.perf_counter() - start:.0f} s]"
+            print(f"{at} {outcome.case}: {note}", file=sys.stderr, flush=True)
+    if args.json:
+        args.json.write_text(json.dumps([asdict(outcome) for outcome in outcomes], indent=1))
+    failures = [outcome for outcome in outcomes if outcome.error]
+    for outcome in failures:
+        print(f"FAILED {outcome.case}\n{outcome.error}")
+    print(summary(outcomes))
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
