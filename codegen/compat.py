@@ -7,18 +7,22 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import (
-    ELEMENTWISE_TYPE_PROMOTION_KIND,
-    compute_elementwise_output_logical_to_physical_perm,
-    elementwise_dtypes,
-    is_contiguous_or_false,
-    suggest_memory_format,
-)
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._sympy.functions import FloorDiv
-from torch.utils._sympy.printers import PythonPrinter
+
+from fxpasses.versions import private_apis_for
+
+with private_apis_for("generating code"):
+    from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+    from torch._prims_common import (
+        ELEMENTWISE_TYPE_PROMOTION_KIND,
+        compute_elementwise_output_logical_to_physical_perm,
+        elementwise_dtypes,
+        is_contiguous_or_false,
+        suggest_memory_format,
+    )
+    from torch.utils._python_dispatch import _disable_current_modes
+    from torch.utils._sympy.functions import FloorDiv
+    from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "is_contiguous_or_false", "suggest_memory_format"]
 

@@ -14,7 +14,14 @@ if TYPE_CHECKING:
     from fxpasses.codegen.templates import override_heuristic, register_heuristic
     from fxpasses.counters import stats
     from fxpasses.devices import DeviceBackend, register_device
-    from fxpasses.errors import FxpassesError, FxpassesWarning, OpNameError, OptionError, VerificationError
+    from fxpasses.errors import (
+        FxpassesError,
+        FxpassesWarning,
+        OpNameError,
+        OptionError,
+        VerificationError,
+        VersionError,
+    )
     from fxpasses.partition import Plan, Rule, apply_partition_pass
     from fxpasses.report import Report, explain
     from fxpasses.viz import render, to_dot
@@ -32,6 +39,7 @@ __all__ = [
     "Rule",
     "Target",
     "VerificationError",
+    "VersionError",
     "apply_partition_pass",
     "explain",
     "override_heuristic",
@@ -51,7 +59,7 @@ _HOMES = {
     "codegen.templates": ("override_heuristic", "register_heuristic"),
     "counters": ("stats",),
     "devices": ("DeviceBackend", "register_device"),
-    "errors": ("FxpassesError", "FxpassesWarning", "OpNameError", "OptionError", "VerificationError"),
+    "errors": ("FxpassesError", "FxpassesWarning", "OpNameError", "OptionError", "VerificationError", "VersionError"),
     "partition": ("Plan", "Rule", "apply_partition_pass"),
     "report": ("Report", "explain"),
     "viz": ("render", "to_dot"),

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import fx
 
+from fxpasses import notices
+from fxpasses.cliffs import warn_of_ignored_settings, warn_of_unfused_ops
 from fxpasses.codegen.lower import decompositions
 from fxpasses.compiled import CompiledGraph
 from fxpasses.counters import COUNTERS
@@ -22,19 +24,29 @@ from fxpasses.partition import CutSet, apply_partition_pass, main_device, resolv
 from fxpasses.record import GraphRecord
 from fxpasses.runtime import assemble, boundary_of
 from fxpasses.setting import Setting
+from fxpasses.versions import private_apis_for
 
 log = logging.getLogger("fxpasses")
 
 Observer = Callable[[GraphRecord], None]
 
 
-def make_backend(observer: Observer | None = None) -> Callable[..., Any]:
-    """A Dynamo backend. With an observer, it reports each graph, and compiles a backward along with its forward."""
+class _Backend:
+    """An object, so that a compiled module can be pickled and `torch.compiler.reset()` reaches us."""
 
-    def fxpasses(gm: fx.GraphModule, inputs: Sequence[Any], options: Any = None, mode: str | None = None) -> Any:
+    __name__ = "fxpasses"
+
+    def __init__(self, observer: Observer | None) -> None:
+        self.observer = observer
+
+    @private_apis_for("tracing")
+    def __call__(
+        self, gm: fx.GraphModule, inputs: Sequence[Any], options: Any = None, mode: str | None = None, name: Any = None
+    ) -> Any:
         device = main_device(gm.graph)
         parsed = parse_options(options, mode, backend_for(device).option_defaults)
-        compiler = _Compiler(parsed, resolve_cuts(parsed.split_ops), observer, time.perf_counter())
+        warn_of_ignored_settings()
+        compiler = _Compiler(parsed, resolve_cuts(parsed.split_ops), self.observer, time.perf_counter())
         setting = Setting.of(device, parsed, compiler.is_watched)
         key = compiler.trace_key = setting.trace_key(compiler.cuts)
         cache = GraphCache(setting.store, key, compiler.on_load) if setting.store and key else None
@@ -45,10 +57,19 @@ def make_backend(observer: Observer | None = None) -> Callable[..., Any]:
             decompositions=decompositions(),
             compile_graph=compiler.compile_graph,
             cache=cache,
-            eager_backward=observer is not None,
+            eager_backward=self.observer is not None,
         )
 
-    return fxpasses
+    def reset(self) -> None:
+        notices.forget()
+
+    def __reduce__(self) -> Any:
+        return "backend" if self is backend else (_Backend, (self.observer,))
+
+
+def make_backend(observer: Observer | None = None) -> Callable[..., Any]:
+    """A Dynamo backend. With an observer, it reports each graph, and compiles a backward along with its forward."""
+    return _Backend(observer)
 
 
 backend = make_backend()
@@ -68,6 +89,7 @@ class _Compiler:
     def is_watched(self) -> bool:
         return self.observer is not None or self.options.dump_dir is not None
 
+    @private_apis_for("compiling a graph")
     def compile_graph(self, graph: AtenGraph) -> CompiledGraph:
         seconds = {} if graph.kind == "backward" else {"trace": time.perf_counter() - self.started}
         with _timed(seconds, "simplify"):
@@ -108,6 +130,7 @@ class _Compiler:
             COUNTERS.cache_hits += from_cache
             COUNTERS.cache_misses += not from_cache
         record = compiled.record
+        warn_of_unfused_ops(record)
         log.info("%s graph of %d partitions: %s", record.kind, len(record.plan.partitions), _show(seconds))
         if self.options.dump_dir is not None:
             from fxpasses.report import dump

@@ -1,4 +1,4 @@
-"""The private parts of Dynamo that `explain` and the backend's registration use."""
+"""The private parts of torch that `explain` and the backend's way in use."""
 
 from __future__ import annotations
 
@@ -9,11 +9,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch._C._dynamo import eval_frame
-from torch._dynamo import OptimizedModule, config, convert_frame, guards, list_backends, pgo, register_backend
-from torch._dynamo.exc import BackendCompilerFailed
+from fxpasses.versions import private_apis_for
+
+with private_apis_for("its backend and `explain`"):
+    from torch._C._dynamo import eval_frame
+    from torch._dynamo import OptimizedModule, config, convert_frame, guards, list_backends, pgo, register_backend
+    from torch._dynamo.exc import BackendCompilerFailed
 
 __all__ = ["BackendCompilerFailed", "leaving_no_trace", "list_backends", "register_backend", "uncompiled"]
+
+
+def inductor_setting(name: str) -> Any:
+    from torch._inductor import config
+
+    return getattr(config, name, None)
 
 
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,5 +55,7 @@ def leaving_no_trace(backend: Callable[..., Any]) -> Iterator[None]:
                 for entry in ours:
                     emptied = guards.DeletedGuardManagerWrapper("compiled only for fxpasses.explain")
                     emptied.id_matched_objs = {"<explain>": weakref.ref(leaving_no_trace)}
-                    if state := entry.guard_manager.extra_state:
+                    if invalidate := getattr(eval_frame, "_invalidate_cache_entry", None):
+                        invalidate(entry.guard_manager, emptied)
+                    elif state := entry.guard_manager.extra_state:
                         state.invalidate(entry, emptied)

@@ -19,7 +19,11 @@ class CompiledGraph(Runner):
     def start(self, setting: Setting) -> None:
         """Makes it callable."""
         compile_programs(setting.kernels, (piece.program for piece in self.script.pieces))
-        super().__init__(self.script, setting.kernels, setting.options)
+        lines: dict[str, str] = {}
+        for node in (node for partition in self.record.plan.partitions for node in partition.nodes):
+            if node.source:
+                lines.setdefault(node.op, node.source)
+        super().__init__(self.script, setting.kernels, setting.options, lines, self.record.kind == "backward")
 
     def forget_timings(self) -> dict[str, float]:
         seconds: dict[str, float] = {}

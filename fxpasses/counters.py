@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+
+class Counts(dict[str, int]):
+    """Counts by reason, which subtract as the other fields do. `dataclasses.asdict` would garble a Counter."""
+
+    def __missing__(self, reason: str) -> int:
+        return 0
+
+    def __sub__(self, earlier: Counts) -> Counts:
+        return Counts({reason: count - earlier[reason] for reason, count in self.items() if count != earlier[reason]})
 
 
 @dataclass(slots=True)
@@ -17,6 +27,8 @@ class Stats:
     partitions_lowered: int = 0
     kernels_compiled: int = 0
     candidates_timed: int = 0  # by autotuning
+    uncaptured_reasons: Counts = field(default_factory=Counts)  # they add up to uncaptured_runs
+    eager_calls: Counts = field(default_factory=Counts)  # calls of a whole graph that ran none of our kernels
 
 
 COUNTERS = Stats()
@@ -24,4 +36,5 @@ COUNTERS = Stats()
 
 def stats() -> Stats:
     """A snapshot of the counters."""
-    return replace(COUNTERS)
+    reasons, eager = Counts(COUNTERS.uncaptured_reasons), Counts(COUNTERS.eager_calls)
+    return replace(COUNTERS, uncaptured_reasons=reasons, eager_calls=eager)

@@ -18,8 +18,12 @@ class DeviceError(FxpassesError, RuntimeError):
 
 
 class VerificationError(FxpassesError, RuntimeError):
-    """A partition's results differ from eager's, or a cut op's from its fake implementation's."""
+    """A partition's results differ from eager's, a cut op's from its fake's, or a tensor has no memory."""
+
+
+class VersionError(FxpassesError, RuntimeError):
+    """This version of torch or Triton lacks something that fxpasses needs."""
 
 
 class FxpassesWarning(UserWarning):
-    """The result is right, but slower than it could be."""
+    """The result is right, but slower than it could be, or a setting was ignored."""

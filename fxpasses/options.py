@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"autotune": True},
     "max-autotune-no-cudagraphs": {"autotune": True, "capture": False},
 }
+# Each graph of a model is given the same options, and an iterator can be read once. Held, it keeps its id.
+_READ: dict[int, tuple[Iterator[Any], list[Any]]] = {}
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ def _checked(key: str, value: Any) -> Any:
         raise wrong("a whole number that is not negative")
     if key == "split_ops" and isinstance(value, int | float | bytes | Mapping):
         raise wrong('a list of op names, such as ["mylib::attention"]')
+    if key == "split_ops" and isinstance(value, Iterator):
+        return _READ.setdefault(id(value), (value, list(value)))[1]
     if key in ("lookup_table", "dump_dir") and value is not None:
         if not isinstance(value, str | os.PathLike) or not os.fspath(value):
             raise wrong("a path")

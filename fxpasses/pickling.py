@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import io
+import logging
 import pickle
+import sys
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxpasses.codegen import compat
+from fxpasses.codegen.errors import CompileError
 from fxpasses.codegen.ir.program import EFFECTS
+
+log = logging.getLogger("fxpasses.cache")
+
+_KNOWN = {"fxpasses", "torch", "sympy", "mpmath", *sys.stdlib_module_names}
+
+
+class _OfThisProcess(Exception):
+    """The graph holds something that would mean nothing to another process."""
 
 
 class _Pickler(pickle.Pickler):
@@ -18,9 +31,20 @@ class _Pickler(pickle.Pickler):
             return compat.find_op, (compat.op_name(thing),)
         if thing is EFFECTS:
             return _effects, ()
-        if isinstance(thing, compat.HigherOrderOperator | compat.OpOverloadPacket | fx.GraphModule):
-            raise pickle.PicklingError(f"{thing} has a meaning only in this process")
+        if _is_of_this_process(thing):
+            raise _OfThisProcess(f"it holds a {type(thing).__name__}")
         return NotImplemented
+
+
+def _is_of_this_process(thing: Any) -> bool:
+    """Control flow, a user's Triton kernel, and the objects and functions that a user's program passes to an op."""
+    if isinstance(thing, compat.HigherOrderOperator | compat.OpOverloadPacket | fx.GraphModule | torch.Generator):
+        return True
+    if type(type(thing)).__name__.startswith("pybind11"):  # a process group, or an object of a C++ class
+        return True
+    owner = thing if isinstance(thing, type | FunctionType) else type(thing)
+    package = str(owner.__module__).partition(".")[0]
+    return package not in _KNOWN or (package != "fxpasses" and "<" in owner.__qualname__)
 
 
 def _effects() -> Any:
@@ -28,10 +52,15 @@ def _effects() -> Any:
 
 
 def dumps(thing: Any) -> bytes | None:
-    """None if it holds control flow, a user's Triton kernel or an object that cannot be stored."""
+    """None if it cannot be stored by its nature. Any other failure is our bug."""
     file = io.BytesIO()
     try:
         _Pickler(file).dump(thing)
-    except (pickle.PicklingError, TypeError, AttributeError):
+    except _OfThisProcess as reason:
+        log.debug("not storing the code: %s", reason)
         return None
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise CompileError(
+            f"fxpasses could not store its compiled code: {error}. Please report it. The option cache=False avoids it."
+        ) from error
     return file.getvalue()

@@ -6,6 +6,8 @@ import importlib.metadata
 import sys
 from typing import Any
 
+from fxpasses import notices
+
 NAME = "fxpasses"
 
 
@@ -16,13 +18,18 @@ def register_backend() -> None:
         return  # it calls the backend directly, and must answer --help without importing torch
     from fxpasses import compat
 
-    def backend(*args: Any, **kwargs: Any) -> Any:
-        from fxpasses.backend import backend
-
-        return backend(*args, **kwargs)
-
     if NAME not in compat.list_backends():
         compat.register_backend(backend, NAME)
+
+
+def backend(*args: Any, **kwargs: Any) -> Any:
+    """Stands in for the real one, whose import can wait."""
+    from fxpasses.backend import backend
+
+    return backend(*args, **kwargs)
+
+
+backend.reset = notices.forget  # type: ignore[attr-defined]
 
 
 def _is_command_line() -> bool:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from fxpasses import viz
 from fxpasses.errors import FxpassesError, OptionError
 from fxpasses.record import GraphRecord, KernelInfo, ProductInfo
+from fxpasses.versions import private_apis_for
 from fxpasses.viz.graphs import distinct_kernels, read_graphs
 from fxpasses.viz.summary import as_text, headline, summarize
 
@@ -105,7 +106,7 @@ def explain(
         backend = make_backend(records.append)
         original = compat.uncompiled(model)
         settings = None if options is None else dict(options)
-        with compat.leaving_no_trace(backend):
+        with private_apis_for("`explain`"), compat.leaving_no_trace(backend):
             compiled = torch.compile(
                 original, backend=backend, options=settings, mode=mode, dynamic=dynamic, fullgraph=fullgraph
             )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.metadata
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from fxpasses.errors import DeviceError, OptionError
 from fxpasses.options import Options
 from fxpasses.partition import CutSet
 from fxpasses.runtime import Kernels
+from fxpasses.versions import version_of
 
 _INTERPRETER = InterpreterBackend()
 _PLAIN = (int, float, str, bytes, Enum, PurePath, torch.dtype, torch.device)
@@ -41,9 +41,9 @@ class Setting:
     @classmethod
     def of(cls, device: torch.device, options: Options, watched: bool) -> Setting:
         """If someone is watching, a device that runs ATen still gets kernels, to show what a GPU would run."""
-        if options.interpret and device.type != "cpu":
+        if options.interpret and device.type not in ("cpu", "meta"):
             raise OptionError(f"interpret=True needs CPU tensors, and these are on {device}. Move them, or drop it.")
-        backend = _INTERPRETER if options.interpret else backend_for(device)
+        backend = _INTERPRETER if options.interpret and device.type == "cpu" else backend_for(device)
         target = backend.target(device)
         if options.autotune and target is not None and type(backend).seconds is DeviceBackend.seconds:
             raise OptionError(f"{type(backend).__name__} cannot time kernels, for it has no `seconds`. Drop autotune.")
@@ -65,7 +65,7 @@ class Setting:
 
     def _device_key(self) -> str:
         """Never remembered: a kernel's variant may be compiled long after its graph, under another configuration."""
-        versions = torch.__version__, _triton_version(), source_digest()
+        versions = torch.__version__, version_of("triton"), source_digest()
         kind: type = type(self.backend)
         config = _values_of(self.backend.config, f"{kind.__name__}.config")
         return digest(versions, self.device.type, self.target, _code_of(kind), config)
@@ -87,14 +87,6 @@ class Setting:
         if self.code_key is None or cuts.key is None or user_decompositions() or fills_table:
             return None
         return digest(self.code_key, str(self.device), cuts.key, self.table and self.table.cards)
-
-
-@cache
-def _triton_version() -> str | None:
-    try:
-        return importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 @cache

@@ -14,6 +14,7 @@ from typing import Any
 
 from fxpasses.codegen.errors import CompileError
 from fxpasses.codegen.ir.launch import Source
+from fxpasses.versions import VersionError, private_apis_for
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ def _signature(source: Source, variant: Variant) -> list[str]:
 
 def compile_kernel(source: Source, variant: Variant, platform: tuple[str, Any, int]) -> Any:
     """Triton's compiled kernel for a platform such as ("cuda", 90, 32). No GPU is needed."""
-    from fxpasses.codegen.compiler import compat
+    with private_apis_for("compiling kernels"):
+        from fxpasses.codegen.compiler import compat
 
     aligned = [i for i, kind in enumerate(source.signature) if kind[0] == "*" and i not in variant.misaligned]
     options = {
@@ -87,9 +89,11 @@ def compile_kernel(source: Source, variant: Variant, platform: tuple[str, Any, i
         "enable_reflect_ftz": False,
     }
     try:
-        with _TURNS.to_compile():
+        with _TURNS.to_compile(), private_apis_for("compiling kernels"):
             function = _jit_function(source)
             return compat.compile_for(platform, function, _signature(source, variant), aligned, variant.wide, options)
+    except VersionError:
+        raise
     except Exception as error:
         raise CompileError(f"Triton could not compile {source.name}: {error}\n\n{source.text}") from error
 
@@ -99,6 +103,7 @@ def compile_binary(source: Source, variant: Variant, platform: tuple[str, Any, i
     return Binary(kernel.metadata.name, kernel.kernel, kernel.metadata.num_warps * platform[2], kernel.metadata.shared)
 
 
+@private_apis_for("interpreting kernels")
 def interpreted(source: Source, variant: Variant) -> Callable[[int, Sequence[Any]], None]:
     """A function of the number of programs and the arguments, in which a pointer is an address in host memory."""
     from fxpasses.codegen.compiler import compat
@@ -110,7 +115,7 @@ def interpreted(source: Source, variant: Variant) -> Callable[[int, Sequence[Any
         for i, (kind, argument) in enumerate(zip(signature, arguments, strict=True)):
             if kind[0] == "*" and argument % 16 and i not in variant.misaligned:
                 raise CompileError(f"{source.name} was given a misaligned pointer, on which a GPU would fault")
-        with _TURNS.to_interpret():
+        with _TURNS.to_interpret(), private_apis_for("interpreting kernels"):
             compat.interpret(function, programs, signature, arguments, variant.wide)
 
     return launch

@@ -72,6 +72,7 @@ def _built_in() -> dict[compat.OpOverload, Callable[..., Any]]:
         aten._log_softmax.default: _log_softmax,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.take.default: _take,
+        aten._conj.default: _conjugate_of_a_number,
     }
 
 
@@ -88,6 +89,11 @@ def _of_float_images_only(rewrite: Callable[..., Any], image: Tensor, *args: Any
 def _take(x: Tensor, index: Tensor) -> Tensor:
     """torch's own rewrite reads a 0-d index on the host."""
     return aten.index(x.reshape(-1), [index.reshape(-1)]).view(index.shape)
+
+
+def _conjugate_of_a_number(x: Tensor | complex) -> Any:
+    """A backward conjugates a Python number with this view op, which then has no tensor to be a view of."""
+    return NotImplemented if isinstance(x, Tensor) else torch.scalar_tensor(x.conjugate(), dtype=torch.complex128)
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:

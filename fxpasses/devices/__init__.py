@@ -33,7 +33,7 @@ __all__ = [
 
 ENTRY_POINT_GROUP = "fxpasses.devices"
 
-_BACKENDS: dict[str, DeviceBackend] = {"cpu": CpuBackend(), "cuda": CudaBackend()}
+_BACKENDS: dict[str, DeviceBackend] = {"cpu": CpuBackend(), "cuda": CudaBackend(), "meta": DeviceBackend()}
 
 
 def register_device(device_type: str, backend: DeviceBackend) -> None:

@@ -35,6 +35,11 @@ def raw_cuda_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def allocator_must_know_of_captures() -> bool:
+    """torch 2.11's takes a pool that is being filled for a capture. Later ones are told by `capture_begin` alone."""
+    return not torch.__version__.startswith("2.11.")
+
+
 def hold_pool(index: int, pool: Any) -> None:
     """Creates a private pool of the caching allocator, which lives until `release_pool`."""
     torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)

@@ -84,7 +84,7 @@ class CudaBackend(DeviceBackend):
                 warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
     def memory_pool(self, device: torch.device, stream: Any, reserve: int) -> Any:
-        return cuda_graphs.Pool(device.index, reserve)
+        return cuda_graphs.Pool(device.index, stream, reserve)
 
     def record(
         self, device: torch.device, stream: Any, pool: Any, calls: Sequence[Any]

@@ -18,6 +18,7 @@ _MAX_DYNAMIC_SHARED_MEMORY = 8  # CUfunction_attribute
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
 _NON_BLOCKING = 1  # CUstream_flags
 _RELAXED = 2  # CUstreamCaptureMode
+NOT_CAPTURING, CAPTURING, BROKEN = 0, 1, 2  # CUstreamCaptureStatus
 _SET_DEPENDENCIES = 1  # CUstreamUpdateCaptureDependencies_flags
 _SCRATCH_POINTERS = 2  # that Triton adds after a kernel's own parameters
 
@@ -134,10 +135,29 @@ def end_capture(stream: int) -> c_void_p:
     return graph
 
 
+def capture_status(stream: int) -> int:
+    """NOT_CAPTURING, CAPTURING or BROKEN. The default stream counts as broken while it would break a capture."""
+    status = c_int()
+    return BROKEN if _library().cuStreamIsCapturing(c_void_p(stream), byref(status)) else status.value
+
+
 def abandon_capture(stream: int) -> None:
     graph = c_void_p()
     if not _library().cuStreamEndCapture(c_void_p(stream), byref(graph)):
         _library().cuGraphDestroy(graph)
+
+
+def drain(stream: int) -> bool:
+    """Waits for a stream's work, unless it is being captured. Captures of other streams are not disturbed."""
+    if capture_status(stream) != NOT_CAPTURING:
+        return False
+    mode = c_int(_RELAXED)
+    _library().cuThreadExchangeStreamCaptureMode(byref(mode))
+    try:
+        _library().cuStreamSynchronize(c_void_p(stream))  # an error here is one that torch's next call reports
+    finally:
+        _library().cuThreadExchangeStreamCaptureMode(byref(mode))
+    return True
 
 
 def capture_frontier(stream: int) -> tuple[int, ...]:
@@ -153,7 +173,7 @@ def capture_frontier(stream: int) -> tuple[int, ...]:
         byref(edges),
         byref(count),
     )
-    if status.value != 1:
+    if status.value != CAPTURING:
         raise DeviceError("the capture was invalidated")
     return tuple(nodes[i] for i in range(count.value))
 
@@ -171,7 +191,7 @@ def instantiate(graph: c_void_p) -> c_void_p:
 
 
 def destroy(graph: c_void_p, executable: c_void_p) -> None:
-    _library().cuGraphExecDestroy(executable)  # the driver waits for launches in flight
+    _library().cuGraphExecDestroy(executable)  # it does not wait: a launch in flight runs on, and is freed after
     _library().cuGraphDestroy(graph)
 
 

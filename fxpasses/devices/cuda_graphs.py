@@ -6,8 +6,9 @@ import gc
 import threading
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import c_void_p
 from functools import cache
 from typing import Any
@@ -19,22 +20,37 @@ from fxpasses.devices.base import BrokenCapture, Graph, KernelTask
 from fxpasses.errors import DeviceError
 
 _ONE_CAPTURE = threading.RLock()
+_RETIRED: deque[tuple[int, int, Any]] = deque()  # pools that wait for their stream: the device, the stream, the id
 
 
 class Pool:
-    """Holds what library calls allocate inside graphs, for as long as one of those graphs lives."""
+    """Holds what library calls allocate inside graphs, until the last launch of those graphs on `stream` is over."""
 
-    def __init__(self, index: int, reserve: int = 0) -> None:
+    def __init__(self, index: int, stream: int, reserve: int = 0) -> None:
         self.id, self.reserve = torch.cuda.graph_pool_handle(), reserve
         self.first_graph: torch.cuda.CUDAGraph | None = None  # torch cannot use a pool again once its graphs are gone
         compat.hold_pool(index, self.id)
-        weakref.finalize(self, compat.release_pool, index, self.id).atexit = False
+        weakref.finalize(self, _retire, index, stream, self.id).atexit = False
+
+
+def _retire(*pool: Any) -> None:
+    """The allocator knows only the stream that a graph was captured on, and may unmap memory once that is idle."""
+    _RETIRED.append(pool)
+    with suppress(IndexError):  # another thread took the rest
+        for _ in range(len(_RETIRED)):
+            index, stream, pool_id = _RETIRED.popleft()
+            with torch.cuda.device(index):
+                cuda_driver.bind_context(index)
+                if cuda_driver.drain(stream):
+                    compat.release_pool(index, pool_id)
+                else:
+                    _RETIRED.append((index, stream, pool_id))
 
 
 @cache
 def _capture_stream(index: int, caller: int) -> tuple[torch.cuda.Stream, Pool]:
     """cuBLAS keeps a workspace for each stream that it sees, so graphs that may run at once are captured on two."""
-    return torch.cuda.ExternalStream(cuda_driver.new_stream(), index), Pool(index)
+    return torch.cuda.ExternalStream(cuda_driver.new_stream(), index), Pool(index, caller)
 
 
 def _settle_blas_workspace(device: torch.device, pool: Pool) -> None:
@@ -45,8 +61,8 @@ def _settle_blas_workspace(device: torch.device, pool: Pool) -> None:
 
 
 class CudaGraph:
-    def __init__(self, executable: c_void_p, launch: Callable[[], object], pool: Pool) -> None:
-        self.executable, self.launch, self.pool = executable, launch, pool
+    def __init__(self, executable: c_void_p, launch: Callable[[], object], pool: Pool, owner: object = None) -> None:
+        self.executable, self.launch, self.pool, self.owner = executable, launch, pool, owner
         self.updaters: dict[int, Callable[[], None]] = {}
 
     def update(self, handle: Any, task: KernelTask) -> None:
@@ -59,22 +75,28 @@ class CudaGraph:
 class _Recorder:
     """A step's handle is the graph nodes that end it.
 
-    torch captures only if its random generator may be used: while it does, no other thread can draw numbers.
+    torch captures only if it must: while it does, no other thread can draw random numbers.
     """
 
-    def __init__(self, device: torch.device, stream: int, pool: Pool, through_torch: bool, contexts: ExitStack) -> None:
+    def __init__(
+        self, device: torch.device, stream: int, pool: Pool, calls: Sequence[Any], contexts: ExitStack
+    ) -> None:
         self.device, self.caller, self.pool, self.contexts = device, stream, pool, contexts
         self.stream = compat.raw_cuda_stream(device.index)
+        self.may_draw = any(call.random or call.opaque for call in calls)
+        through_torch = self.may_draw or (calls and compat.allocator_must_know_of_captures())
         self.torch_graph = torch.cuda.CUDAGraph(keep_graph=True) if through_torch else None
+        self.failed_to_end = False
+        self.loose_ends: dict[int, None] = {}
+
+    def begin(self) -> None:
         if self.torch_graph is None:
-            contexts.enter_context(compat.allocating_in(device.index, pool.id))
+            self.contexts.enter_context(compat.allocating_in(self.device.index, self.pool.id))
             cuda_driver.begin_capture(self.stream)
         else:
             with torch.inference_mode(False):
-                self.torch_graph.capture_begin(pool.id, capture_error_mode="thread_local")
-            pool.first_graph = pool.first_graph or self.torch_graph
-        self.capturing = True
-        self.loose_ends: dict[int, None] = {}
+                self.torch_graph.capture_begin(self.pool.id, capture_error_mode="thread_local")
+            self.pool.first_graph = self.pool.first_graph or self.torch_graph
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
@@ -97,22 +119,28 @@ class _Recorder:
             return self._step(lambda: function(*arguments), after)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # if the op fails by itself, it fails again when the caller runs it uncaptured
+        except Exception as error:
+            # torch refuses some calls before they reach the driver, and then says that a capture is the cause.
+            if cuda_driver.capture_status(self.stream) == cuda_driver.CAPTURING and "captur" not in str(error).lower():
+                raise
             raise BrokenCapture(str(error).partition("\n")[0]) from error
 
     def finish(self) -> Graph:
         cuda_driver.set_capture_frontier(self.stream, list(self.loose_ends))
         if self.torch_graph is None:
             captured = cuda_driver.end_capture(self.stream)
-            self.capturing = False
             executable = cuda_driver.instantiate(captured)
-            launch = cuda_driver.launcher(executable, self.caller, str(torch.version.cuda))
-            graph = CudaGraph(executable, launch, self.pool)
-            weakref.finalize(graph, cuda_driver.destroy, captured, executable).atexit = False
         else:
             self._end_torch_capture(self.torch_graph)
             self.torch_graph.instantiate()
-            graph = CudaGraph(c_void_p(self.torch_graph.raw_cuda_graph_exec()), self.torch_graph.replay, self.pool)
+            executable = c_void_p(self.torch_graph.raw_cuda_graph_exec())
+        if self.torch_graph is not None and self.may_draw:
+            graph = CudaGraph(executable, self.torch_graph.replay, self.pool)  # which advances the generator
+        else:
+            launch = cuda_driver.launcher(executable, self.caller, str(torch.version.cuda))
+            graph = CudaGraph(executable, launch, self.pool, self.torch_graph)
+        if self.torch_graph is None:
+            weakref.finalize(graph, cuda_driver.destroy, captured, executable).atexit = False
         self.contexts.close()
         if status := graph.launch():
             raise DeviceError(f"the first launch of a graph failed with CUDA error {status}")
@@ -121,16 +149,21 @@ class _Recorder:
     def _end_torch_capture(self, graph: torch.cuda.CUDAGraph) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            graph.capture_end()
-        self.capturing = False
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                self.failed_to_end = True
+                raise
 
     def abandon(self) -> None:
-        if self.capturing:
+        """It asks the driver how far the capture got, since an interrupt may have come at any line."""
+        if self.failed_to_end or cuda_driver.capture_status(self.stream) != cuda_driver.NOT_CAPTURING:
             cuda_driver.abandon_capture(self.stream)
             if self.torch_graph is not None:
                 # torch puts its allocator and its generator back only after a capture that ends well. So give it one.
                 cuda_driver.begin_capture(self.stream)
                 self._end_torch_capture(self.torch_graph)
+                self.pool.first_graph = self.pool.first_graph or self.torch_graph
 
 
 @contextmanager
@@ -145,11 +178,12 @@ def record(device: torch.device, stream: int, pool: Pool, calls: Sequence[Any]) 
         if calls:
             _settle_blas_workspace(device, lasting)
         if gc.isenabled():  # collecting an old graph would break this capture
-            gc.disable()
             contexts.callback(gc.enable)
-        recorder = _Recorder(device, stream, pool, any(call.random or call.opaque for call in calls), contexts)
+            gc.disable()
+        recorder = _Recorder(device, stream, pool, calls, contexts)
         try:
-            if pool.reserve:  # one block, freed at once, which the graphs of every size then cut their own from
+            recorder.begin()
+            if calls and pool.reserve:  # one block, freed at once, which the graphs of every size cut their own from
                 recorder.allocate(pool.reserve)
                 pool.reserve = 0
             yield recorder

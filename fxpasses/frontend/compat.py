@@ -1,4 +1,4 @@
-"""The private torch APIs that the front end needs, as they are from torch 2.11 to 2.14."""
+"""The private torch APIs that the front end needs, as they are from torch 2.11 to 2.16."""
 
 from __future__ import annotations
 
@@ -11,35 +11,50 @@ from typing import Any, Protocol
 
 import torch
 from torch import fx
-from torch._C import DispatchKey
-from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
-from torch._dynamo.utils import counters, flatten_graph_inputs
-from torch._functorch import config as aot_config
-from torch._functorch import partitioners
-from torch._functorch._aot_autograd import autograd_cache, descriptors, runtime_wrappers
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch._functorch._aot_autograd.schemas import OutputType, SerializableAOTDispatchCompiler
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import must_recompute
-from torch._guards import TracingContext
-from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2, get_mutable_args
-from torch._higher_order_ops.effects import _get_effect as effect_of
-from torch._higher_order_ops.effects import with_effects
-from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional, triton_kernel_wrapper_mutation
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
-from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.fx.experimental.proxy_tensor import is_sym_node
-from torch.fx.node import _side_effectful_functions
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.autograd import forward_ad
 
 from fxpasses.partition.compat import is_marked_static, is_triton_op, schema, storage_id
+from fxpasses.versions import holds, private_apis_for, take_a_slower_way
+
+with private_apis_for("tracing"):
+    from torch._C import DispatchKey
+    from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalStateSource
+    from torch._dynamo.utils import counters, flatten_graph_inputs
+    from torch._functorch import config as aot_config
+    from torch._functorch import partitioners
+    from torch._functorch._aot_autograd import autograd_cache, descriptors, runtime_wrappers
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+    from torch._functorch._aot_autograd.schemas import OutputType, SerializableAOTDispatchCompiler
+    from torch._functorch.aot_autograd import aot_module_simplified
+    from torch._functorch.partitioners import must_recompute
+    from torch._guards import TracingContext
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2, get_mutable_args
+    from torch._higher_order_ops.effects import _get_effect as effect_of
+    from torch._higher_order_ops.effects import with_effects
+    from torch._higher_order_ops.triton_kernel_wrap import (
+        triton_kernel_wrapper_functional,
+        triton_kernel_wrapper_mutation,
+    )
+    from torch._higher_order_ops.wrap import tag_activation_checkpoint
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+    from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+    from torch._prims_common import suggest_memory_format
+    from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+    from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+    from torch.fx.experimental.proxy_tensor import is_sym_node
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+    from torch.fx.node import _side_effectful_functions
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._pytree import tree_leaves, tree_map_only
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    real_tensors = _disable_current_modes
+    storage_address = torch._C._storage_address  # type: ignore[attr-defined]  # a quick `storage_id` for plain tensors
+    is_zero_tensor = torch.Tensor._is_zerotensor
+    functorch_is_active = torch._C._are_functorch_transforms_active
 
 __all__ = [
     "FakeTensor",
@@ -70,9 +85,6 @@ __all__ = [
     "unset_fake_temporarily",
     "with_effects",
 ]
-
-real_tensors = _disable_current_modes
-storage_address = torch._C._storage_address  # type: ignore[attr-defined]  # a quick `storage_id` for plain tensors
 
 # Ops and tensors
 
@@ -121,11 +133,25 @@ def autocast_dtypes() -> dict[str, torch.dtype]:
     return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
 
 
+def depends_on_data(values: Any) -> bool:
+    def is_symbolic(x: Any) -> bool:
+        return x._has_symbolic_sizes_strides if isinstance(x, torch.Tensor) else isinstance(x, torch.SymInt)
+
+    return any(free_unbacked_symbols(leaf) for leaf in tree_leaves(values) if is_symbolic(leaf))
+
+
+def guard_dual_level() -> bool:
+    """Has Dynamo guard on the level of forward-mode differentiation, and says whether one is open."""
+    install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+    return forward_ad._current_level >= 0
+
+
 def tracing_settings() -> list[object]:
     """The global state that AOTAutograd's result depends on."""
     cuda, shape_env = torch.backends.cuda, TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
     return [
         *(torch.__version__, torch.version.git_version, torch.get_default_dtype(), autocast_dtypes()),
+        *map(torch.get_autocast_dtype, torch._C._autocast_supported_devices()),  # a region may inherit these
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()),
         *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
         *(cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
@@ -228,7 +254,6 @@ def run_aot_autograd(
     """Trace `gm`, or load it from `entries`. `compilers` has one function for each kind of graph."""
     forward = compilers["forward"]
     if entries is not None:
-        _route_cache()
         forward = SerializableAOTDispatchCompiler(object, forward)  # type: ignore[type-var]
     settings = {
         "cse": False,  # it would merge cut ops
@@ -241,7 +266,7 @@ def run_aot_autograd(
     token = _entries.set(entries)
     try:
         with aot_config.patch(settings):
-            return aot_module_simplified(
+            wrapped: Any = aot_module_simplified(
                 gm,
                 inputs,
                 fw_compiler=forward,
@@ -252,6 +277,8 @@ def run_aot_autograd(
             )
     finally:
         _entries.reset(token)
+    wrapped.serialize = None  # or `aot_compile` would take it for a function that torch knows how to save
+    return wrapped
 
 
 def boxed(compiled: Callable[..., Any], *, backward: bool, receipt: Receipt | None = None) -> Callable[..., Any]:
@@ -363,14 +390,20 @@ def takes_arguments_as_given(graph: fx.Graph, count: int) -> bool:
 # AOTAutograd's autograd.Function, of which each training graph has its own. Its two methods look at every saved
 # tensor several times a call. They are replaced in the class itself, which compiled autograd goes on recognizing.
 
-functorch_is_active = torch._C._are_functorch_transforms_active
-
 
 def streamlined_apply(args: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., Any] | None:
     """The bare `apply` of the Function that made `outputs` of `args`, or None if it needs its wrappers.
 
     The graph must be one that `takes_arguments_as_given` and `direct_call_writes` accepted.
     """
+    try:
+        return _streamlined_apply(args, outputs)
+    except AttributeError as error:
+        take_a_slower_way("calling a training graph directly", error)
+        return None
+
+
+def _streamlined_apply(args: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., Any] | None:
     ctx: Any = next((x.grad_fn for x in outputs if isinstance(x, torch.Tensor) and x.grad_fn), None)
     if not hasattr(ctx, "_forward_cls") or not all(map(_is_plain_argument, args)):
         return None
@@ -484,8 +517,16 @@ class _StoredGraph:
 _entries: ContextVar[Entries | None] = ContextVar("fxpasses_entries", default=None)
 
 
+def can_store_traces() -> bool:
+    return _is_routed() and not torch._dynamo.config.caching_precompile  # which wants entries of Inductor's kind
+
+
 @functools.cache
-def _route_cache() -> None:
+def _is_routed() -> bool:
+    return holds(_route_cache, "keeping traces on disk")
+
+
+def _route_cache() -> bool:
     """Wrap the cache's three steps, once. Every call that is not for one of our graphs passes straight through."""
     their_lookup, their_save = AOTAutogradCache._lookup, AOTAutogradCache.save
     their_key = autograd_cache.autograd_cache_key
@@ -525,3 +566,4 @@ def _route_cache() -> None:
     autograd_cache.autograd_cache_key = make_key
     AOTAutogradCache._lookup = staticmethod(lookup)  # type: ignore[method-assign, assignment]
     AOTAutogradCache.save = staticmethod(save)  # type: ignore[method-assign, assignment]
+    return True

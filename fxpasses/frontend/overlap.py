@@ -7,7 +7,6 @@ of their common base, at the offsets that they had. Dynamo guards on neither.
 from __future__ import annotations
 
 import operator
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
@@ -15,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxpasses.errors import FxpassesWarning
 from fxpasses.frontend import compat
 from fxpasses.frontend.views import extent
+from fxpasses.notices import runs_eagerly
+from fxpasses.partition import first_line
 
 Check = Callable[[Sequence[Any]], bool]
 
@@ -42,19 +42,13 @@ def guarded(
     numbers = [i for i, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]  # all symbolic sizes and strides
     are_apart = _apartness(fakes, numbers, written, groups)
     merged = [_placement(group, inputs, fakes) for group in groups]
-    first = min(fakes)
+    first, line = min(fakes), first_line(gm.graph.nodes)
 
     def call(*args: Any) -> Any:
         is_trial = type(args[first]) is compat.FakeTensor  # by DDP's optimizer
         if is_trial or ((not merged or all(holds(args) for holds in merged)) and are_apart(args)):
             return compiled(*args)
-        warnings.warn(
-            "A compiled function writes to an input that overlaps another, and tracing did not see them lie as they "
-            "do now, so this call runs eagerly. Pass a copy of one of the two, or pass the whole tensor and take its "
-            "views inside the function.",
-            FxpassesWarning,
-            stacklevel=2,
-        )
+        runs_eagerly("overlapping_inputs", line)
         return gm(*args)
 
     return call

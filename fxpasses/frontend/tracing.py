@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
-from fxpasses.frontend import compat, composites, named_ops, overlap, writes
+from fxpasses.frontend import compat, composites, named_ops, overlap, unusual, writes
 from fxpasses.frontend.graph_cache import GraphCache, TraceEntries, entries_for
 from fxpasses.frontend.heads import share_repeated_heads
 from fxpasses.frontend.masks import simplify_attention_masks
@@ -58,11 +58,14 @@ def trace(
 
     static: frozenset[int] = frozenset()
     if isinstance(gm, fx.GraphModule):
+        if eager := unusual.eager_if_it_moves_memory(gm):
+            return eager
         simplify_attention_masks(gm, cuts)
         share_repeated_heads(gm, cuts)
         inputs = enumerate(zip(gm.graph.find_nodes(op="placeholder"), example_inputs))
         static = frozenset(i for i, (n, x) in inputs if compat.is_marked_static(n) or isinstance(x, torch.nn.Parameter))
     table = {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
+    cache = cache if cache and compat.can_store_traces() else None
     entries = entries_for(cache, gm, example_inputs, table, sorted(static)) if cache else None
     stages = _Stages(cuts, static, len(example_inputs), compile_graph, entries)
     with composites.as_in_eager(), writes.keeping_strides(), named_ops.protected(cuts):
@@ -74,7 +77,7 @@ def trace(
             eager_backward=eager_backward,
             inline_triton_ops=not any(map(compat.is_triton_op, cuts.overloads)),
             partition_fn=stages.split,
-            decompositions=table,
+            decompositions=unusual.sparing_sizes_from_data(table),
         )
     if cache and entries:
         if entries.error is not None:
@@ -87,7 +90,8 @@ def trace(
                     cache.on_load(compiled)
     if not isinstance(gm, fx.GraphModule):
         return wrapped
-    return overlap.guarded(_leanest(wrapped, stages), gm, example_inputs, stages.written, static)
+    compiled = overlap.guarded(_leanest(wrapped, stages), gm, example_inputs, stages.written, static)
+    return unusual.keeping_tangents(unusual.filling_zero_tensors(compiled, example_inputs), gm)
 
 
 def _leanest(wrapped: Callable[..., Any], stages: _Stages) -> Callable[..., Any]:

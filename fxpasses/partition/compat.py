@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from fxpasses.versions import private_apis_for
+
+with private_apis_for("partitioning"):
+    from torch._library.custom_ops import CustomOpDef
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.utils import _pytree as pytree
+    from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
     "FakeTensor",

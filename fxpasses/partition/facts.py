@@ -171,7 +171,7 @@ def summarize(value: Any) -> Summary:
 
 
 def main_device(graph: fx.Graph, facts: Facts | None = None) -> torch.device:
-    """The accelerator that holds the most of a graph's tensors, or the CPU if it uses none."""
+    """The accelerator that holds the most of a graph's tensors; else meta, which stands in for one; else the CPU."""
     facts = facts or Facts()
     counts: Counter[torch.device] = Counter()
     for node in graph.nodes:
@@ -181,4 +181,4 @@ def main_device(graph: fx.Graph, facts: Facts | None = None) -> torch.device:
         for device in devices:
             counts[device] += 1
     accelerators = (device for device, _ in counts.most_common() if device.type != "cpu")
-    return next(accelerators, torch.device("cpu"))
+    return min(accelerators, key=lambda device: device.type == "meta", default=torch.device("cpu"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Iterable
 
 import torch
 from torch import fx
@@ -23,6 +24,10 @@ def source_line(node: fx.Node) -> str | None:
     """As "model.py:12: y = x @ w": the innermost frame that is not torch's."""
     trace = node.meta.get("stack_trace")
     return _innermost_user_frame(trace) if trace else None
+
+
+def first_line(nodes: Iterable[fx.Node]) -> str | None:
+    return next(filter(None, (source_line(node) for node in nodes if node.op != "placeholder")), None)
 
 
 def module_path(node: fx.Node) -> str | None:

@@ -19,6 +19,7 @@ from fxpasses.partition.names import resolve_cuts
 from fxpasses.partition.observe import gather_facts
 from fxpasses.partition.schedule import schedule
 from fxpasses.partition.verify import verify
+from fxpasses.versions import private_apis_for
 
 
 @contextlib.contextmanager
@@ -34,6 +35,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
+@private_apis_for("partitioning")
 def apply_partition_pass(
     gm: fx.GraphModule | torch.export.ExportedProgram, ops: Any = None, *, example_inputs: Sequence[Any] | None = None
 ) -> fx.GraphModule:

@@ -17,7 +17,7 @@ from fxpasses.codegen.ir.sizes import Size, size_of
 from fxpasses.partition import op_name
 from fxpasses.runtime.boundary import Boundary
 from fxpasses.runtime.script import Home, Op, Owned, Piece, Receive, Script, Show, Slot, Stage
-from fxpasses.runtime.tensors import Layout
+from fxpasses.runtime.tensors import Layout, require_shape
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,15 @@ def assemble(
 ) -> Script:
     """Partitions with no program run eagerly. So does a graph that was never split."""
     assembly = _Assembly(programs, boundary, verify, device)
+    plan: Any = getattr(split, "plan", None)
+    assembly.left_to_aten = (
+        {each.name for each in plan.partitions if each.capturable} - set(programs) if plan else set()
+    )
     inputs = split.graph.find_nodes(op="placeholder")
     slots = [Slot(assembly.new_slot()) for _ in inputs]
-    assembly.origins.update({i: f"The forward's saved tensor {inputs[i].name}" for i in boundary.saved})
+    for i, node in enumerate(inputs if boundary.is_backward else ()):
+        kind = "The forward's saved tensor" if i in boundary.saved or i in boundary.static else "The gradient"
+        assembly.unchecked[i] = f"{kind} {node.name}"
     results = [assembly.slot_of(value) for value in assembly.run(split, slots, "")]
 
     kept = {assembly.root_of(slot) for i, slot in enumerate(results) if i in boundary.kept}
@@ -45,14 +51,16 @@ def assemble(
     lent = {assembly.root_of(slot) for stage in assembly.stages if isinstance(stage, Op) for slot in stage.slots}
 
     def home(root: int) -> Home:
-        return "fresh" if root in fresh else boundary.kept_as if root in kept else "lent" if root in lent else "arena"
+        kept_as: Home = "gradient" if boundary.is_backward else "saved"
+        return "fresh" if root in fresh else kept_as if root in kept else "lent" if root in lent else "arena"
 
     owned = {root: Owned(layout, nbytes, home(root)) for root, (layout, nbytes) in assembly.owned.items()}
     stages, symbols = tuple(assembly.stages), _find_symbols(inputs, assembly.symbols)
     dead = _dead_slots(stages, {*results, *assembly.constants, *assembly.sizes})
+    eager = assemble(split, {}, device, boundary) if boundary.is_backward and programs else None
     return Script(
         device, len(inputs), stages, dead, tuple(results), assembly.constants, assembly.sizes, symbols, owned,
-        boundary.static, boundary.saved,
+        boundary.static, boundary.saved, tuple(assembly.received), eager,
     )  # fmt: skip
 
 
@@ -61,6 +69,7 @@ class _Assembly:
 
     def __init__(self, programs: Mapping[str, Program], boundary: Boundary, verify: bool, device: torch.device) -> None:
         self.programs, self.boundary, self.verify, self.device = programs, boundary, verify, device
+        self.left_to_aten: set[str] = set()  # capturable partitions with no program
         self.slots = 0
         self.stages: list[Stage] = []
         self.constants: dict[int, Any] = {}
@@ -70,6 +79,8 @@ class _Assembly:
         self.shown: dict[int, tuple[_Place, int]] = {}  # by the place's identity, since two views may look alike
         self.roots: dict[int, int] = {}
         self.origins: dict[int, str] = {}  # of the tensors whose layout has not been checked
+        self.unchecked: dict[int, str] = {}  # the same for inputs, which are checked before anything runs
+        self.received: list[Receive] = []
         self.late: list[Receive] = []  # held back until the op's tuple of results, which is a holder too, is gone
         self.partition = ""
 
@@ -109,6 +120,8 @@ class _Assembly:
             elif node.op == "call_module":
                 inner: Any = module.get_submodule(node.target)
                 self.partition = node.target
+                if node.target in self.left_to_aten:
+                    self.check_shapes(inner, args)
                 values[node] = (
                     self.piece(inner, args) if node.target in self.programs else self.run(inner, args, node.target)
                 )
@@ -132,6 +145,14 @@ class _Assembly:
             self.late.append(Receive(partition, result, self.origins[result], None))
         return Slot(result)
 
+    def check_shapes(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        """ATen takes any strides, but the trace has built the sizes that custom ops' fakes gave into later ops."""
+        for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            origin = self.origins.pop(value.index, "") if isinstance(value, Slot) else ""
+            if "::" in origin and not origin.startswith("aten::") and isinstance(fake := node.meta.get("val"), Tensor):
+                sizes = [size if isinstance(size, int) else None for size in fake.shape]
+                self.stages.append(Op(self.partition, require_shape, (value, sizes, origin), {}, self.new_slot()))
+
     def piece(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
         program = self.programs[self.partition]
         self.symbols |= symbols_of(module.graph)
@@ -140,8 +161,9 @@ class _Assembly:
             if view is None:
                 continue
             places[view.buffer] = (value.root, value.layout.offset) if isinstance(value, _Place) else (value.index, 0)
-            if isinstance(value, Slot) and value.index in self.origins:
-                self.stages.append(Receive(self.partition, value.index, self.origins.pop(value.index), Layout.of(view)))
+            for origins, checks in ((self.origins, self.stages), (self.unchecked, self.received)):
+                if isinstance(value, Slot) and value.index in origins:
+                    checks.append(Receive(self.partition, value.index, origins.pop(value.index), Layout.of(view)))
 
         outputs = []
         for view in program.outputs:

@@ -11,7 +11,6 @@ from torch import Tensor, fx
 from fxpasses.codegen.ir.program import leaves
 from fxpasses.codegen.lower.graph import is_view
 from fxpasses.partition import Plan
-from fxpasses.runtime.script import Home
 
 if TYPE_CHECKING:
     from fxpasses.frontend import AtenGraph
@@ -25,15 +24,14 @@ class Boundary:
     saved: frozenset[int] = frozenset()  # inputs that a forward saved
     kept: frozenset[int] = frozenset()  # outputs that go to autograd and not to the caller
     read_late: frozenset[str] = frozenset()  # results of custom ops, by name, with a reader that moved past another
-    kept_as: Home = "saved"
+    is_backward: bool = False
 
 
 def boundary_of(graph: AtenGraph, plan: Plan) -> Boundary:
     outputs = list(leaves(graph.gm.graph.output_node().args))
     kept = frozenset(range(len(outputs))) if graph.kind == "backward" else graph.internal_outputs
-    kept_as: Home = "gradient" if graph.kind == "backward" else "saved"
     read_late = _read_late(graph.gm.graph, plan, {outputs[i] for i in graph.internal_outputs})
-    return Boundary(graph.static_inputs, graph.saved_inputs, kept, read_late, kept_as)
+    return Boundary(graph.static_inputs, graph.saved_inputs, kept, read_late, graph.kind == "backward")
 
 
 def _read_late(graph: fx.Graph, plan: Plan, saved: set[fx.Node]) -> frozenset[str]:

@@ -12,6 +12,7 @@ import torch
 from fxpasses.runtime.compat import StorageWeakRef
 from fxpasses.runtime.kernels import Kernels
 from fxpasses.runtime.loans import Lender, Seat
+from fxpasses.runtime.pace import Pace
 from fxpasses.runtime.replay import Replay
 from fxpasses.runtime.sizing import Sizing
 from fxpasses.runtime.tensors import window
@@ -101,7 +102,7 @@ class Lane:
         del self.bindings[key]
         self.likely.clear()
 
-    def names(self, sizing: Sizing, static: Set[int]) -> dict[str, Any]:
+    def names(self, sizing: Sizing, static: Set[int], pace: Pace) -> dict[str, Any]:
         """The globals of a replaying routine. The memory must have room for these sizes."""
         script, memory = sizing.script, self.shared
         assert memory is not None
@@ -119,7 +120,7 @@ class Lane:
             seats.append(Seat(number, self.lenders[number], [sizing.sized(layout) for layout in layouts]))
             names |= seats[-1].names()
         for i, sized in sizing.pieces.items():
-            replay = names[f"piece{i}"] = Replay(sized, memory, static, sizing.crossing.nbytes)
+            replay = names[f"piece{i}"] = Replay(sized, memory, static, sizing.crossing.nbytes, pace)
             for root in replay.loans:
                 seats[script.lending.views[root][0]].replays.append(replay)
         return names

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fxpasses.runtime import compat
+from fxpasses.runtime import compat, references
 from fxpasses.runtime.tensors import Layout
 
 if TYPE_CHECKING:
@@ -28,14 +27,18 @@ class Loan:
         self.uses = compat.storage_uses(self.storage)
         self.views: dict[tuple[Layout, ...], list[Tensor]] = {}
         self.shown: list[Tensor] = []  # the only views that anyone can have been given since it was last free
-        self.own = self.references()
+        self.place = self.storage.data_ptr(), self.storage.nbytes()
+        self.own: int | None = self.fingerprint()
 
-    def references(self) -> int:
-        # A reference to a tensor from C++ counts as one from Python too.
-        return self.uses.value + getrefcount(self.storage) + sum(map(getrefcount, self.shown))
+    def fingerprint(self) -> int:
+        return references.fingerprint_function(len(self.shown))(self, self.shown)
+
+    def has_moved(self) -> bool:
+        """Whether a holder resized its storage, as those that shard gradients or offload activations do."""
+        return (self.storage.data_ptr(), self.storage.nbytes()) != self.place
 
     def is_out(self) -> bool:
-        return self.references() != self.own
+        return self.fingerprint() != self.own or self.has_moved()
 
     def show(self, layouts: tuple[Layout, ...]) -> list[Tensor]:
         """The tensors to hand out next. The loan must not be out."""
@@ -45,7 +48,7 @@ class Loan:
             with torch.inference_mode(False):
                 self.views[layouts] = [layout.on(self.base) for layout in layouts]
         self.shown = self.views[layouts]
-        self.own = self.references()
+        self.own = self.fingerprint() if references.counts_work() else None
         return self.shown
 
 
@@ -58,6 +61,7 @@ class Lender:
         self.keep = 3
 
     def lend(self) -> Loan:
+        self.loans = [loan for loan in self.loans if not loan.has_moved()]
         for loan in self.loans:
             if not loan.is_out():
                 return loan
@@ -74,7 +78,6 @@ class Seat:
 
     def __init__(self, number: int, lender: Lender, layouts: Sequence[Layout]) -> None:
         self.number, self.lender, self.layouts = number, lender, tuple(layouts)
-        self.loan: Loan | None = None
         self.replays: list[Replay] = []  # those that hold its loan's address
 
     def names(self) -> dict[str, Any]:
@@ -82,8 +85,9 @@ class Seat:
 
     def renew(self, names: dict[str, Any]) -> None:
         """Gives the routine, whose globals these are, a loan that is free."""
-        if self.loan is None or self.loan.is_out():
-            self.loan = self.lender.lend()
-            for replay in self.replays:
+        loan = names[f"loan{self.number}"]
+        if loan is self or loan.is_out():
+            for replay in self.replays:  # first, so that an interrupt leaves none with the old address
                 replay.forget_addresses()
-        names[f"loan{self.number}"], names[f"views{self.number}"] = self.loan, self.loan.show(self.layouts)
+            loan = self.lender.lend()
+        names.update({f"loan{self.number}": loan, f"views{self.number}": loan.show(self.layouts)})

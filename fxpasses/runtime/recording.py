@@ -32,7 +32,8 @@ class Recording:
         self.staged, self.loose = frozenset(staged), frozenset(loose)
         self.pinned = {moving[b] for b in library_buffers(work.program) if b in moving and b not in staged}
         self.tasks: list[tuple[Any, KernelTask]] = []
-        self.uses: dict[int, list[tuple[int, int]]] = defaultdict(list)  # a root's tasks and argument positions
+        self.uses: dict[int, list[tuple[int, int, int]]] = defaultdict(list)  # a root's tasks, arguments and offsets
+        self.unsettled: list[int] = []  # the roots that an interrupted `follow` may have left anywhere
 
     def follow(self, addresses: list[int]) -> bool:
         """Points the graph at these addresses, or returns False if it cannot serve them."""
@@ -41,14 +42,16 @@ class Recording:
         for i in moved:
             if i in self.pinned or ((addresses[i] - old[i]) % 16 and i not in self.loose):
                 return False
+        self.unsettled += moved
         changed = set()
-        for i in moved:
-            for task, argument in self.uses[i]:
-                self.tasks[task][1].arguments[argument] += addresses[i] - old[i]
+        for i in self.unsettled:
+            for task, argument, offset in self.uses[i]:
+                self.tasks[task][1].arguments[argument] = addresses[i] + offset
                 changed.add(task)
-        self.addresses = addresses
         for task in changed:
             self.graph.update(*self.tasks[task])
+        self.addresses = addresses
+        self.unsettled = []
         return True
 
     def record(self, recorder: Recorder, memory: Memory, arena: tuple[Tensor, int]) -> None:
@@ -100,7 +103,7 @@ class Recording:
     def _kernel(self, recorder: Recorder, task: KernelTask, after: Sequence[Any], roots: Mapping[int, int]) -> Any:
         handle = recorder.kernel(task, after)
         for argument, root in roots.items():
-            self.uses[root].append((len(self.tasks), argument))
+            self.uses[root].append((len(self.tasks), argument, task.arguments[argument] - self.addresses[root]))
         self.tasks.append((handle, task))
         return handle
 

@@ -11,16 +11,20 @@ from fxpasses.codegen.ir.program import Buffer
 from fxpasses.counters import COUNTERS
 from fxpasses.devices import BrokenCapture
 from fxpasses.errors import DeviceError
+from fxpasses.runtime.pace import Pace
 from fxpasses.runtime.recording import Recording
 from fxpasses.runtime.script import Piece, Script
 from fxpasses.runtime.sizing import SizedPiece
+from fxpasses.runtime.tensors import require_memory
 from fxpasses.runtime.work import library_buffers
+from fxpasses.versions import private_apis_for
 
 if TYPE_CHECKING:
     from fxpasses.runtime.lane import SharedMemory
 
 _ALWAYS_STAGED_BYTES = 1 << 20  # copying this much costs less than the chance of recording again
 _PINNED_RECORDINGS, _MAX_RECORDINGS = 3, 6
+_LOW_ADDRESS = 1 << 40  # a tensor whose storage was freed has its offset for an address
 
 
 def staged_at_first(script: Script, piece: Piece, nbytes: Callable[[Buffer], int]) -> set[Buffer]:
@@ -44,8 +48,10 @@ def launch_failed(status: object) -> NoReturn:
 class Replay:
     """A partition's recordings. While `watched` holds the watched roots' addresses, `launch` is all that it takes."""
 
-    def __init__(self, sized: SizedPiece, memory: SharedMemory, static: Set[int], scratch_start: int) -> None:
-        self.sized, self.memory, self.scratch_start = sized, memory, scratch_start
+    def __init__(
+        self, sized: SizedPiece, memory: SharedMemory, static: Set[int], scratch_start: int, pace: Pace
+    ) -> None:
+        self.sized, self.memory, self.scratch_start, self.pace = sized, memory, scratch_start, pace
         script, piece = sized.script, sized.piece
         self.loans = [root for root in piece.used_roots if root in script.lending.views]
         roots = watched_roots(script, piece, static) + self.loans
@@ -65,8 +71,11 @@ class Replay:
         self.watched: tuple[int, ...] | None = None
         self.lent: list[int] | None = None
 
-    def follow(self, watched: tuple[int, ...]) -> bool:
-        """Makes `launch` serve these addresses, if a recording can."""
+    def follow(self, watched: tuple[int, ...], *roots: Tensor) -> bool:
+        """Makes `launch` serve the watched roots at these addresses, if a recording can."""
+        if watched and min(watched) < _LOW_ADDRESS:
+            for root in roots:
+                require_memory(root)
         return self.lent is not None and self._switch([*watched, *self.lent])
 
     def _switch(self, addresses: list[int]) -> bool:
@@ -74,8 +83,8 @@ class Replay:
         for recording in self.recordings:
             if recording.follow(addresses):
                 count = len(addresses) - len(self.loans)
-                self.watched, self.lent = tuple(addresses[:count]), addresses[count:]
-                self.launch = recording.graph.launch
+                self.launch, self.lent = recording.graph.launch, addresses[count:]
+                self.watched = tuple(addresses[:count])  # last, since it alone lets the routine launch
                 return True
         return False
 
@@ -87,18 +96,20 @@ class Replay:
             if status := self.launch():
                 launch_failed(status)
             return False
-        broken = None
-        if len(self.recordings) < _MAX_RECORDINGS and not sized.vetting.forbids(sized.work):
+        broken, is_forbidden = None, sized.vetting.forbids(sized.work)
+        if len(self.recordings) < _MAX_RECORDINGS and not is_forbidden:
             try:
                 self._record(roots, addresses)
                 return False
             except BrokenCapture as error:
                 broken = error.args
+        self.pace.ran_uncaptured("unsafe_op" if broken or is_forbidden else "moving_tensors", 1)
         sized.run(roots)
         if broken:
             sized.vetting.forbid(broken[0], f"cannot be recorded in a graph ({broken[1]})")
         return True
 
+    @private_apis_for("recording graphs")
     def _record(self, roots: Sequence[Tensor], addresses: list[int]) -> None:
         work, memory = self.sized.work, self.memory
         self.loose.update(i for i, address in enumerate(addresses) if address % 16)

@@ -7,7 +7,6 @@ Slot n is the variable xn. None of the user's text enters the source: every cons
 from __future__ import annotations
 
 import builtins
-import sys
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from itertools import groupby
@@ -19,10 +18,9 @@ import torch
 from fxpasses.codegen.ir.program import leaves
 from fxpasses.counters import COUNTERS
 from fxpasses.devices import DeviceBackend
-from fxpasses.runtime import compat
+from fxpasses.runtime import compat, references
 from fxpasses.runtime.replay import launch_failed, watched_roots
 from fxpasses.runtime.script import Op, Piece, Receive, Script, Show, Slot
-from fxpasses.runtime.tensors import VARIABLE_ALONE, shares_storage
 
 
 @dataclass(frozen=True)
@@ -76,10 +74,7 @@ class _Writer:
             "counters": COUNTERS,
             "label": torch.profiler.record_function,
             "launch_failed": launch_failed,
-            "refs": sys.getrefcount,
-            "shares_storage": shares_storage,
-            "storage_address": compat.storage_address,
-            "use_count": compat.use_count,
+            **references.NAMES,
         }
         # These slots are no local variables: their tensors are ready before the call.
         self.ready = {slot: f"x{slot}" for slot in (*script.constants, *script.sizes)}
@@ -110,8 +105,7 @@ class _Writer:
             case Op():
                 lines = [f"x{stage.result} = {self.call(stage)}"]
             case Receive(slot=slot, layout=None):
-                shared = f"use_count(storage_address(x{slot})) > 1 and shares_storage(x{slot})"  # the first is quick
-                lines = [f"if refs(x{slot}) > {VARIABLE_ALONE} or {shared}: x{slot} = x{slot}.clone()"]
+                lines = [f"if {references.held_test(f'x{slot}')}: x{slot} = x{slot}.clone()"]
             case Receive(slot=slot):
                 lines = [f"if not check{slot}.passes(x{slot}): x{slot} = check{slot}.conform(x{slot})"]
             case Show(slot=slot, root=root):
@@ -141,13 +135,11 @@ class _Writer:
             return [f"x{root} = allocate(*shape{root})"]
         if home == "arena":
             return []
-        # This is Loan.is_out, written out because it runs for every argument of every cut op.
         n, view = lending.views[root]
-        counts = [f"loan{n}.uses.value", f"refs(loan{n}.storage)"]
-        counts += [f"refs(views{n}[{i}])" for i in range(len(lending.layouts[n]))]
+        fingerprint = references.fingerprint_source(f"loan{n}", f"views{n}", len(lending.layouts[n]))
         shown_elsewhere = "" if n in self.seated else f"loan{n}.shown is not views{n} or "  # by another routine
         self.seated.add(n)
-        check = f"if {shown_elsewhere}{' + '.join(counts)} != loan{n}.own: seat{n}.renew(globals())"
+        check = f"if {shown_elsewhere}{fingerprint} != loan{n}.own: seat{n}.renew(globals())"
         return [check, f"x{root} = views{n}[{view}].detach()"] if home == "gradient" else [check]
 
     def piece(self, i: int, piece: Piece) -> list[str]:
@@ -157,9 +149,10 @@ class _Writer:
         if not piece.program.steps:
             return []
         self.replays += 1
-        addresses = "".join(f"x{root}.data_ptr(), " for root in watched_roots(self.script, piece, self.static))
+        watched = [f"x{root}" for root in watched_roots(self.script, piece, self.static)]
+        addresses = "".join(f"{name}.data_ptr(), " for name in watched)
         return [
-            f"if (at := ({addresses})) != piece{i}.watched and not piece{i}.follow(at):",
+            f"if (at := ({addresses})) != piece{i}.watched and not piece{i}.follow({', '.join(['at', *watched])}):",
             f"    missed += piece{i}.renew({roots})",
             f"elif status := piece{i}.launch():",
             "    launch_failed(status)",

@@ -132,6 +132,9 @@ class Script:
     owned: Mapping[int, Owned]
     static: frozenset[int]  # inputs that seldom move
     saved: frozenset[int]  # inputs that the forward lent out, whose addresses come round again
+    # A backward's: what kernels expect of its inputs, and the whole graph in ATen, if that is another script.
+    received: tuple[Receive, ...] = ()
+    eager: Script | None = None
 
     @property
     def pieces(self) -> list[Piece]:

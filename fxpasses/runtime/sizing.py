@@ -9,11 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from fxpasses.codegen.ir.sizes import evaluate
-from fxpasses.counters import COUNTERS
 from fxpasses.runtime.arena import Life, Packing, pack
 from fxpasses.runtime.kernels import Kernels
 from fxpasses.runtime.script import Piece, Receive, Script, Show
-from fxpasses.runtime.tensors import Check, Symbols
+from fxpasses.runtime.tensors import Check, Symbols, require_memory
 from fxpasses.runtime.vetting import Vetting
 from fxpasses.runtime.work import Memory, Work
 
@@ -24,12 +23,15 @@ class SizedPiece:
     def __init__(self, script: Script, piece: Piece, work: Work, vetting: Vetting | None) -> None:
         self.script, self.piece, self.work, self.vetting = script, piece, work, vetting
         self.starts = {buffer: evaluate(start, work.symbols) for buffer, (_, start) in piece.places.items()}
+        self.read = [buffer for buffer in piece.places if buffer.role == "input" and buffer in work.users]
 
     def memory(self, roots: Sequence[Tensor]) -> Memory:
-        return {buffer: (root, start) for (buffer, start), root in zip(self.starts.items(), roots, strict=True)}
+        memory = {buffer: (root, start) for (buffer, start), root in zip(self.starts.items(), roots, strict=True)}
+        for buffer in self.read:
+            require_memory(memory[buffer][0])
+        return memory
 
     def run(self, roots: Sequence[Tensor]) -> None:
-        COUNTERS.uncaptured_runs += 1
         self.work.run(self.memory(roots), self.vetting.invoke if self.vetting else None)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -53,26 +52,62 @@ def window(block: Tensor, start: int, nbytes: int) -> Tensor:
 
 
 def conform(tensor: Any, layout: Layout, device: torch.device, origin: str) -> Tensor:
-    """The tensor with the strides that it was traced with, since that is how kernels will read it."""
+    """The tensor as plain memory with the strides that it was traced with, since that is how kernels will read it."""
     if not isinstance(tensor, Tensor) or tensor.dtype is not layout.dtype or tensor.device != device:
         tensor = _as_traced(tensor, layout, device, origin)
-    try:
-        compat.assert_size_stride(tensor, layout.sizes, layout.strides)
-    except AssertionError:
-        if tensor.shape != layout.sizes:
-            raise _mismatch(tensor, layout, device, origin) from None
-        if tensor.numel():
-            copy = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
-            once = tuple(slice(1 if stride == 0 else None) for stride in layout.strides)
-            if not is_disjoint(copy[once].shape, layout.strides):
-                raise VerificationError(
-                    f"{origin} was traced as giving the strides {list(layout.strides)}, in which elements overlap, but "
-                    f"gave {list(tensor.stride())}. Make its fake implementation agree with the real one."
-                ) from None
-            compat.set_flags(copy, layout.conjugated, layout.negated)
-            copy[once].copy_(tensor[once])
-            return copy
-    return tensor
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.shape != layout.sizes:
+        raise _mismatch(tensor, layout, device, origin)
+    if not tensor.numel() or (_has_strides(tensor, layout.strides) and _is_plain(tensor, layout)):
+        return tensor
+    if not compat.is_wrapper(tensor) and not compat.is_zero_tensor(tensor):
+        require_memory(tensor, origin)
+    copy = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
+    once = tuple(slice(1 if stride == 0 else None) for stride in layout.strides)
+    if not is_disjoint(copy[once].shape, layout.strides):
+        raise VerificationError(
+            f"{origin} was traced as giving the strides {list(layout.strides)}, in which elements overlap, but "
+            f"gave {list(tensor.stride())}. Make its fake implementation agree with the real one."
+        )
+    compat.set_flags(copy, layout.conjugated, layout.negated)
+    copy[once].copy_(tensor[once])
+    return copy
+
+
+def _has_strides(tensor: Tensor, strides: tuple[Size, ...]) -> bool:
+    found = tensor.stride()
+    return found == strides or all(size == 1 or a == b for size, a, b in zip(tensor.shape, found, strides, strict=True))
+
+
+def _is_plain(tensor: Tensor, layout: Layout) -> bool:
+    """Whether its memory holds its values, with no lazy step in between but those that the layout has."""
+    flags = tensor.is_conj(), tensor.is_neg()
+    return flags == (layout.conjugated, layout.negated) and not compat.is_wrapper(tensor) and _has_memory(tensor)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+
+
+def require_memory(tensor: Tensor, origin: str = "An input") -> None:
+    if not _has_memory(tensor):
+        raise VerificationError(
+            f"{origin} ({tensor.dtype} {list(tensor.shape)}) has no memory, for its storage was freed. "
+            "Resize the storage and fill it again before the call."
+        )
+
+
+def require_shape(value: Any, sizes: list[int | None], origin: str) -> None:
+    """None stands for any size."""
+    found = list(value.shape) if isinstance(value, Tensor) else value
+    if (
+        not isinstance(value, Tensor)
+        or len(found) != len(sizes)
+        or any(b not in (a, None) for a, b in zip(found, sizes))
+    ):
+        raise VerificationError(
+            f"{origin} gave {found}, but was traced as giving a tensor of the sizes {sizes}. "
+            "Make its fake implementation agree with the real one."
+        )
 
 
 class Check:
@@ -98,34 +133,13 @@ def _as_traced(value: Any, layout: Layout, device: torch.device, origin: str) ->
 
 
 def _mismatch(value: Any, layout: Layout, device: torch.device, origin: str) -> VerificationError:
-    found = f"{value.dtype} {list(value.shape)} on {value.device}" if isinstance(value, Tensor) else repr(value)
+    if not isinstance(value, Tensor):
+        found = repr(value)
+    elif value.layout is not torch.strided or value.is_nested:
+        found = "a sparse or nested tensor"
+    else:
+        found = f"{value.dtype} {list(value.shape)} on {value.device}"
     return VerificationError(
         f"{origin} gave {found}, but was traced as giving {layout.dtype} {list(layout.sizes)} on {device}. "
         "Make its fake implementation agree with the real one."
     )
-
-
-def holders(tensor: Tensor) -> int:
-    """A number that grows with each reference to the tensor or to its memory."""
-    return sys.getrefcount(tensor) + _storage_holders(tensor)
-
-
-def _storage_holders(tensor: Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return sys.getrefcount(storage) + compat.storage_uses(storage).value
-
-
-def shares_storage(tensor: Tensor) -> bool:
-    """Whether anything but this tensor refers to its memory."""
-    return compat.use_count(compat.storage_address(tensor)) > 1 and _storage_holders(tensor) > _STORAGE_ALONE
-
-
-def _count_alone() -> tuple[int, int]:
-    with compat.unset_fake_temporarily():
-        tensor = torch.empty(1, device="cpu")
-    return sys.getrefcount(tensor), _storage_holders(tensor)
-
-
-# What `sys.getrefcount` gives for a local variable that nothing else holds. It must be asked in the variable's own
-# frame: passing the tensor on adds a reference or not, by whether Dynamo's frame hook is on at that moment.
-VARIABLE_ALONE, _STORAGE_ALONE = _count_alone()

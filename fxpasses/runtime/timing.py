@@ -12,12 +12,13 @@ import torch
 
 from fxpasses.codegen import finish
 from fxpasses.codegen.compiler import Variant
-from fxpasses.codegen.errors import CompileError
+from fxpasses.codegen.errors import CompileError, DoesNotFit
 from fxpasses.codegen.ir.launch import Launch
 from fxpasses.codegen.ir.program import Program, View
 from fxpasses.codegen.ir.sizes import TRACED, hint
 from fxpasses.codegen.target import Target
 from fxpasses.counters import COUNTERS
+from fxpasses.notices import warn
 from fxpasses.progress import progress
 from fxpasses.runtime import compat
 from fxpasses.runtime.kernels import Kernels
@@ -31,7 +32,7 @@ _TOLERANCE = 2e-2  # of the result's norm: above any rounding, and far below any
 
 
 def time_programs(kernels: Kernels, target: Target, title: str, trials: Sequence[Program]) -> list[float]:
-    """Seconds a run of each, or infinity for one that does not compile or that disagrees with the first."""
+    """Seconds a run of each, or infinity for one that does not build or that disagrees with the first."""
     programs = [finish(trial, target) for trial in trials]
     with ThreadPoolExecutor(16) as pool:
         usable = list(pool.map(lambda program: _compiles(kernels, program), programs))
@@ -52,6 +53,12 @@ def time_programs(kernels: Kernels, target: Target, title: str, trials: Sequence
                 results = [output.double().nan_to_num(0, 0, 0) for output in outputs]
                 expected = expected or results
                 ok = all((a - b).norm() <= _TOLERANCE * b.norm() for a, b in zip(results, expected, strict=True))
+                if not ok:
+                    warn(
+                        f"Autotuning dropped a candidate for {title} that gave a wrong result: "
+                        f"{', '.join(step.name for step in program.steps)}. This is a bug in fxpasses' code "
+                        "generator. Please report it, and check your model once with the option verify=True."
+                    )
             times.append(_seconds(work, memories) if ok else math.inf)
             log.debug("%s: %s takes %.2f us", title, [step.name for step in program.steps], times[-1] * 1e6)
     return times
@@ -60,8 +67,11 @@ def time_programs(kernels: Kernels, target: Target, title: str, trials: Sequence
 def _compiles(kernels: Kernels, program: Program) -> bool:
     try:
         kernels.prepare((step.source, Variant()) for step in program.steps if isinstance(step, Launch))
+    except DoesNotFit as error:
+        log.debug("skipping a candidate: %s", error)
+        return False
     except CompileError as error:
-        log.warning("skipping a candidate: %s", str(error).partition("\n")[0])
+        warn(f"Autotuning dropped a candidate, because {str(error).splitlines()[0]}")
         return False
     return True
 

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from fxpasses.codegen.ir.program import Buffer, View, leaves, map_leaves
 from fxpasses.codegen.ir.sizes import evaluate
-from fxpasses.counters import COUNTERS
 from fxpasses.errors import VerificationError
 from fxpasses.partition import op_name
 from fxpasses.runtime.script import Op, Script, Slot
@@ -53,7 +52,6 @@ def verified(sized: SizedPiece) -> Callable[[Sequence[Tensor]], None]:
                 effects.setdefault(call.step.name, deque()).append((*snapshot, bool(call.step.mutates)))
             return call.allocated(returned)
 
-        COUNTERS.uncaptured_runs += 1
         work.run(dict(memory), invoke)
         assert piece.reference is not None
         inputs = [tensor(view, copies) for view in piece.program.inputs]

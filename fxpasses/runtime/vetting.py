@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from fxpasses.codegen.ir.program import leaves
 from fxpasses.devices import DeviceBackend
-from fxpasses.errors import FxpassesWarning
-from fxpasses.runtime.tensors import holders
+from fxpasses.notices import warn
+from fxpasses.runtime.references import holders
 from fxpasses.runtime.work import SizedCall, Work
 
 
 class Vetting:
     """An op that misbehaves once may only have been setting itself up, so it takes two calls in a row."""
 
-    def __init__(self, backend: DeviceBackend) -> None:
-        self.backend = backend
+    def __init__(self, backend: DeviceBackend, lines: Mapping[str, str]) -> None:
+        self.backend, self.lines = backend, lines
         self.cleared: set[Any] = set()
         self.suspects: set[Any] = set()
         self.forbidden: set[str] = set()
@@ -33,7 +33,7 @@ class Vetting:
             message = (
                 f'{packet} {why}, so its partition runs uncaptured. Add "{packet}" to split_ops to capture the rest.'
             )
-            warnings.warn(message, FxpassesWarning, stacklevel=2)
+            warn(message, self.lines.get(name))
 
     def invoke(self, call: SizedCall, arguments: Any) -> list[Tensor]:
         step = call.step

@@ -16,7 +16,8 @@ from fxpasses.devices import KernelTask
 from fxpasses.runtime import compat
 from fxpasses.runtime.arena import Life, Packing, pack
 from fxpasses.runtime.kernels import Kernels
-from fxpasses.runtime.tensors import Layout, Symbols, conform, shares_storage
+from fxpasses.runtime.references import shares_storage
+from fxpasses.runtime.tensors import Layout, Symbols, conform
 
 # Where each buffer is: in a tensor, so many bytes after its address.
 Memory = dict[Buffer, tuple[Tensor, int]]

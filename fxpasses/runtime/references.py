@@ -1,0 +1,109 @@
+"""Whether anyone else holds a tensor or its memory, read from reference counts.
+
+Counts differ between versions of Python and of torch. So each baseline is measured by the very code that uses it,
+and that code is tried on every kind of holder before it is trusted.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpasses.runtime import compat
+from fxpasses.versions import holds
+
+
+def holders(tensor: Tensor) -> int:
+    """A number that grows with each reference to the tensor or to its memory."""
+    return sys.getrefcount(tensor) + _storage_holders(tensor)
+
+
+def _storage_holders(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(storage) + compat.storage_uses(storage).value
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether anything but this tensor may refer to its memory."""
+    return not counts_work() or (compat.use_count(compat.storage_address(tensor)) > 1 and _has_holders(tensor))
+
+
+def _has_holders(tensor: Tensor) -> bool:
+    return _storage_holders(tensor) > _storage_alone()
+
+
+@cache
+def _storage_alone() -> int:
+    return _storage_holders(_sample())
+
+
+# The routine has these two tests written out, because it runs them for every argument and result of every cut op.
+NAMES = {
+    "refs": sys.getrefcount,
+    "has_holders": _has_holders,
+    "storage_address": compat.storage_address,
+    "use_count": compat.use_count,
+}
+
+
+def held_test(variable: str) -> str:
+    """Source that is true unless a local variable is all that holds its tensor and that tensor's memory."""
+    return _held_test(variable) if counts_work() else "True"
+
+
+def _held_test(variable: str) -> str:
+    # From 3.14 on, Python may lend a variable to a call without counting it. An item of a tuple always counts.
+    shared = f"use_count(storage_address({variable})) > 1 and has_holders({variable})"
+    return f"refs(({variable},)[0]) > 2 or {shared}"
+
+
+def fingerprint_source(loan: str, views: str, count: int) -> str:
+    """Source for a number that changes when someone takes hold of a loan's memory, or moves it."""
+    each = (f"refs({views}[{i}]) + {views}[{i}].data_ptr()" for i in range(count))
+    return " + ".join([f"{loan}.uses.value", f"refs({loan}.storage)", *each])
+
+
+@cache
+def fingerprint_function(count: int) -> Callable[[Any, list[Tensor]], int]:
+    return eval(f"lambda loan, views: {fingerprint_source('loan', 'views', count)}", dict(NAMES))
+
+
+@cache
+def counts_work() -> bool:
+    """If not, every tensor counts as held. Without the GIL, a thread could trade one kind of hold for another."""
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)
+    return holds(lambda: has_gil() and all(_trials()), "reading from reference counts whether a tensor is still held")
+
+
+def _sample() -> Tensor:
+    with compat.unset_fake_temporarily(), torch.inference_mode(False):
+        return torch.empty(1, dtype=torch.float32, device="cpu")
+
+
+def _as_gradient(tensor: Tensor) -> Tensor:
+    """A holder in C++."""
+    owner = _sample()
+    owner.grad = tensor
+    return owner
+
+
+def _trials() -> Iterator[bool]:
+    names = dict(NAMES, sample=_sample)
+    exec(f"def is_held(hold):\n    x = sample()\n    holder = hold(x)\n    return {_held_test('x')}", names)
+    is_held: Any = names["is_held"]
+    yield not is_held(id)
+    views = [_sample()]
+    loan = SimpleNamespace(storage=views[0].untyped_storage())
+    loan.uses, fingerprint = compat.storage_uses(loan.storage), fingerprint_function(1)
+    alone = fingerprint(loan, views)
+    for hold in (lambda x: x, _as_gradient, Tensor.detach, Tensor.untyped_storage):
+        holder = hold(views[0])
+        yield is_held(hold) and fingerprint(loan, views) > alone
+        del holder
+        yield fingerprint(loan, views) == alone
