@@ -1,13 +1,17 @@
 import errno
 import os
+import pickle
 import subprocess
 import sys
+import threading
 import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
-from fxpasses import cache
+import fxpasses
+from fxpasses import cache, pickling
 from fxpasses.errors import FxpassesWarning, OptionError
 
 # The package's own __init__ may import torch, which these processes neither need nor can wait for.
@@ -160,3 +164,13 @@ def test_the_source_digest_follows_links(tmp_path, monkeypatch):
         (tmp_path / "codegen" / "emit.py").write_text(text)
         digests.add(cache.source_digest.__wrapped__())
     assert len(digests) == 2
+
+
+def test_code_that_cannot_be_stored_is_told_from_a_bug_in_storing_it():
+    class Users:
+        pass
+
+    assert pickling.dumps([Users()]) is None and pickling.dumps([torch.ops.higher_order.cond]) is None
+    assert pickle.loads(pickling.dumps([torch.ops.aten.mm.default])) == [torch.ops.aten.mm.default]
+    with pytest.raises(fxpasses.CompileError, match="could not store.*cache=False"):
+        pickling.dumps([threading.Lock()])

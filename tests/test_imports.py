@@ -12,6 +12,7 @@ import fxpasses
 from tests.processes import ROOT
 
 CODEGEN_BASE = {"codegen.compat", "codegen.errors", "codegen.target", "codegen.ir"}
+FOR_ALL = {"notices", "versions"}  # they warn, and explain what a version of torch lacks
 
 # What each part may import besides itself. The modules that are not named here tie these parts together.
 MAY_IMPORT = {
@@ -24,6 +25,8 @@ MAY_IMPORT = {
     "codegen.compiler": CODEGEN_BASE | {"codegen.emit.prelude"},  # the helpers that kernels call
     "cache": {"errors"},
     "record": set(),
+    "notices": {"errors", "counters"},
+    "versions": {"errors"},
     "viz": {"errors", "record", "wording"},
     "partition": {"errors", "viz", "wording"},  # a plan draws itself in a notebook
     "frontend": {"errors", "cache", "partition"},
@@ -65,7 +68,7 @@ def importers(*packages):
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports_point_one_way(part):
-    allowed = [f"fxpasses.{name}" for name in (part, *MAY_IMPORT[part])]
+    allowed = [f"fxpasses.{name}" for name in (part, *MAY_IMPORT[part], *FOR_ALL)]
     found = [(name, other) for name, tree in modules().items() if within(name, part) for other in imports(tree)]
     assert found
     assert not [(name, other) for name, other in found if within(other, "fxpasses") and not within(other, *allowed)]
@@ -88,7 +91,7 @@ def test_viz_reads_plain_data():
     assert not [name for name in importers("torch") if within(name, "viz", "cache", "record")]
 
 
-def test_nothing_of_inductor_is_used_but_its_setting_for_the_cuts():
+def test_nothing_of_inductor_is_used_but_its_settings():
     used = {found for tree in modules().values() for found in imports(tree) if within(found, "torch._inductor")}
     assert used <= {"torch._inductor.config"}
 

@@ -112,3 +112,14 @@ def test_max_autotune_times_nothing_where_aten_runs_the_partitions():
     report = fxpasses.explain(lambda x: x @ x, mode="max-autotune")(torch.ones(4, 4))
     assert [product.origin for product in report.products] == ["heuristic"]
     assert fxpasses.stats().candidates_timed == timed
+
+
+@pytest.mark.parametrize("once", [iter, lambda names: (name for name in names)], ids=["iterator", "generator"])
+def test_an_iterator_of_split_ops_cuts_every_graph(once):
+    def two_graphs(x):
+        x = x.cumsum(0).sin()
+        torch._dynamo.graph_break()
+        return x.cumsum(0).cos()
+
+    report = fxpasses.explain(two_graphs, options={"split_ops": once(["aten::cumsum"])})(torch.ones(4))
+    assert [sum(partition.is_cut for partition in plan.partitions) for plan in report.plans] == [1, 1]

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 
 import fxpasses
 from fxpasses.backend import make_backend
+from fxpasses.devices import InterpreterBackend
 from fxpasses.report import Report
 
 TILE = {"block_m": 16, "block_n": 32, "block_k": 32}
@@ -308,3 +310,16 @@ def test_a_table_pins_what_tuning_found(kernel_target, tmp_path):
     assert [product.origin for product in tuned.products + pinned.products] == ["autotune", "table"]
     assert (pinned.kernels, pinned.library_calls) == (tuned.kernels, tuned.library_calls)
     assert kernel_target.count("candidates_timed") == timed > 0
+
+
+def test_a_candidate_with_a_wrong_result_is_dropped_with_a_warning(monkeypatch):
+    launch = InterpreterBackend.launch
+
+    def skipping_half(backend, task, stream):
+        launch(backend, replace(task, programs=task.programs // 2), stream)
+
+    monkeypatch.setattr(InterpreterBackend, "launch", skipping_half)
+    options = {"interpret": True, "autotune": True, "cache": False}
+    with pytest.warns(fxpasses.FxpassesWarning, match="gave a wrong result.*bug"):
+        report = fxpasses.explain(lambda a, b: a @ b, options=options)(torch.randn(16, 32), torch.randn(32, 16))
+    assert [product.template for product in report.products] == ["aten"]

@@ -1,5 +1,7 @@
 """A call that fails leaves the next one working, and the debugging options do what they say."""
 
+import gc
+
 import pytest
 import torch
 from torch import Tensor
@@ -160,3 +162,43 @@ def test_a_result_is_never_copied_into_a_layout_that_overlaps(kernel_target):
     compiled = kernel_target.compile(lambda x: traced_as_overlapping(x) * 2)
     with pytest.raises(VerificationError, match="elements overlap"):
         compiled(torch.randn(3, 3, device=kernel_target.device))
+
+
+@pytest.mark.parametrize("error_type", [ValueError, RuntimeError])
+def test_exception_in_an_unnamed_op_while_it_is_recorded(kernel_target, error_type):
+    def fn(x):
+        return fragile(x.cos()).sin()
+
+    compiled, x = kernel_target.compile(fn), torch.randn(5, device=kernel_target.device)
+    compiled(x)
+    HOST["error"] = error_type("planted")
+    with pytest.raises(error_type, match="planted"):
+        compiled(x)
+    same(compiled(x), fn(x))
+    kernel_target.assert_replayed()
+
+
+def test_library_calls_are_recorded_through_torch_where_its_allocator_needs_that(cuda_target, monkeypatch):
+    def fn(x):
+        return mix(x.sort().values).topk(3).values + 1
+
+    monkeypatch.setattr("fxpasses.devices.compat.allocator_must_know_of_captures", lambda: True)
+    compiled = cuda_target.compile(fn, MIX, dynamic=True)
+    check(compiled, fn, lambda step: (torch.randn(8 << step // 3, 4096, device="cuda"),), calls=12)
+    cuda_target.assert_replayed()
+
+
+def test_a_pool_outlasts_the_last_launch_of_its_graphs(cuda_target):
+    stream, x = torch.cuda.Stream(), torch.randn(1 << 23, device="cuda")  # too much for the pool that graphs share
+    compiled, expected = cuda_target.compile(lambda x: x.sort().values + 1), x.sort().values + 1
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            compiled(x)
+        torch.cuda._sleep(4_000_000_000)
+        result = compiled(x)
+    del compiled
+    torch.compiler.reset()
+    gc.collect()
+    assert stream.query(), "the pool was released with a launch still to come"
+    same(result, expected)

@@ -1,0 +1,90 @@
+"""Ctrl-C at any line of the runtime leaves later calls right."""
+
+import gc
+import itertools
+import sys
+
+import pytest
+import torch
+
+from tests.comparing import same
+from tests.runtime.custom_ops import HOST, MIX, mix, remember
+
+pytestmark = pytest.mark.filterwarnings("ignore::fxpasses.FxpassesWarning")
+
+
+def interrupted(call, line, modules=("fxpasses.runtime", "fxpasses.devices")):
+    """Raises KeyboardInterrupt at the `line`th line that the runtime executes. False if the call ends first."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if not frame.f_globals.get("__name__", "").startswith(modules):
+            return None
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+def test_a_replay_whose_input_moves(target):
+    def fn(x):
+        return mix(x.sin() * 2) + x
+
+    compiled, rows = target.compile(fn, split_ops=MIX), torch.randn(64, 16, device=target.device)
+    for row in rows[20:24]:
+        compiled(row)
+    for line in itertools.count():
+        if not interrupted(lambda: compiled(rows[24]), line):
+            break
+        for row in rows[20:23]:
+            same(compiled(row), fn(row), f"after an interrupt at line {line}")
+    assert line, "no line of the runtime was interrupted"
+    uncaptured = target.count("uncaptured_runs")
+    compiled(rows[20])
+    assert target.count("uncaptured_runs") == uncaptured
+
+
+def test_a_replay_that_changes_loans(kernel_target):
+    def fn(x):
+        return remember(x.sin()) + 1
+
+    compiled = kernel_target.compile(fn, split_ops=["cases::remember"])
+    rows = torch.randn(3, 16, device=kernel_target.device)
+    HOST["seen"] = seen = []
+    for row in rows:
+        compiled(row)
+    for line in itertools.count():
+        if not interrupted(lambda: compiled(rows[0]), line, ("fxpasses.runtime.loans", "fxpasses.runtime.replay")):
+            break
+        seen.clear()
+        same([compiled(row) for row in rows], list(rows.sin() * 2 + 1), f"after an interrupt at line {line}")
+        same(seen, list(rows.sin()), f"arguments after an interrupt at line {line}")
+    assert line
+
+
+@pytest.mark.parametrize("library_call", [torch.sort, lambda x: (x + 0 * torch.rand_like(x),)], ids=["plain", "random"])
+def test_a_recording(kernel_target, library_call):
+    """Each size is recorded anew, so each has another line interrupted."""
+
+    def fn(x):
+        return library_call(x.sin())[0] * 2
+
+    compiled, modules = kernel_target.compile(fn, dynamic=True), ("fxpasses.runtime.re", "fxpasses.devices.cuda_graphs")
+    compiled(torch.randn(500, device=kernel_target.device))
+    for size in itertools.count(2):
+        x = torch.randn(size, device=kernel_target.device)
+        compiled(x)
+        if not interrupted(lambda x=x: compiled(x), 5 * size, modules):
+            break
+        replays = kernel_target.count("replays")
+        same([compiled(x), compiled(x)], [fn(x)] * 2, f"after an interrupt at line {5 * size}")
+        assert kernel_target.count("replays") == replays + 2 and gc.isenabled()
+    assert size > 10
