@@ -44,6 +44,7 @@ FAMILIES = {
         "Qwen3ForCausalLM",
         _widths(2560, 9728, 32, 151_936, num_key_value_heads=8, head_dim=128, tie_word_embeddings=True),
     ),
+    "gemma-2b": Family("GemmaForCausalLM", _widths(2048, 16_384, 8, 256_000, num_key_value_heads=1, head_dim=256)),
     "gemma-2-2b": Family("Gemma2ForCausalLM", _widths(2304, 9216, 8, 256_000, num_key_value_heads=4, head_dim=256)),
     "mistral-7b-v0.3": Family(
         "MistralForCausalLM",

@@ -12,14 +12,7 @@ from benchmarks import families
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
 
-# The cache of a sliding window counts tokens in a Python int, which is part of a recording's key: see the last test.
-# Gemma's window is far longer than these texts, so full attention computes the same.
-MODELS = {
-    "llama-3.2-1b": {},
-    "llama-3.1-8b": {},
-    "qwen2.5-7b": {},
-    "gemma-2-2b": {"layer_types": ["full_attention"] * 2},
-}
+MODELS = ["llama-3.2-1b", "llama-3.1-8b", "qwen2.5-7b", "gemma-2b"]
 BATCHES = [1, 3, 8, 32, 64, 200]
 PROMPT, STEPS, REPLAYED_STEPS, CACHE_LENGTH = 4, 5, 2, 16
 COUNTED = ("replays", "captures", "uncaptured_runs")
@@ -42,7 +35,7 @@ def worst_error(actual, expected):
 
 
 @torch.no_grad()
-def check_decoding(model, compiled, batch):
+def check_decoding(model, compiled, batch, replays):
     """Both are fed eager's tokens, so that a near tie cannot send them down different texts."""
     ours, eagers = (transformers.StaticCache(config=model.config, max_cache_len=CACHE_LENGTH) for _ in range(2))
     tokens, counts = torch.randint(model.config.vocab_size, (batch, PROMPT), device=model.device), []
@@ -53,6 +46,8 @@ def check_decoding(model, compiled, batch):
         assert worst_error(actual, expected) < BOUND, f"batch {batch}, step {step}"
         tokens = expected.argmax(-1)
         counts.append(fxpasses.stats())
+    if not replays:
+        return
     # Past its recompile limit Dynamo runs eager, which is right and counts nothing. Only `replays` shows that.
     for before, after in pairwise(counts[-1 - REPLAYED_STEPS :]):
         rose = {name for name in COUNTED if getattr(after, name) > getattr(before, name)}
@@ -60,11 +55,11 @@ def check_decoding(model, compiled, batch):
             raise NotReplayed(f"batch {batch}: a late step raised {sorted(rose)}, and should raise only replays")
 
 
-def check_batches(name, changes, batches, device, **settings):
+def check_batches(name, changes, batches, device, replays=True, **settings):
     model = families.build(name, 2, torch.bfloat16, device, **changes)
     compiled = torch.compile(model, backend="fxpasses", **settings)
     for batch in batches:
-        check_decoding(model, compiled, batch)
+        check_decoding(model, compiled, batch, replays)
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +75,7 @@ def _memory_goes_back():
 @pytest.mark.parametrize("name", MODELS)
 def test_one_compiled_model_serves_every_batch(cuda_target, name):
     """The first batch gets static graphs, and the others share symbolic ones."""
-    check_batches(name, MODELS[name], BATCHES, cuda_target.device)
+    check_batches(name, {}, BATCHES, cuda_target.device)
 
 
 @pytest.mark.gpu
@@ -88,7 +83,13 @@ def test_one_compiled_model_serves_every_batch(cuda_target, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_each_batch_at_static_sizes(cuda_target, name, batch):
     """Only static sizes give products to our templates."""
-    check_batches(name, MODELS[name], [batch], cuda_target.device, dynamic=False)
+    check_batches(name, {}, [batch], cuda_target.device, dynamic=False)
+
+
+@pytest.mark.gpu
+def test_a_sliding_window_matches_eager(cuda_target):
+    """Its cache counts tokens in a Python int, which is part of a recording's key: see the last test."""
+    check_batches("gemma-2-2b", {}, BATCHES, cuda_target.device, replays=False)
 
 
 def test_tiny_widths_in_the_interpreter():
