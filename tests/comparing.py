@@ -15,7 +15,7 @@ def same(actual, expected, what="result", rtol=1e-4, atol=1e-5):
         for i, (a, e) in enumerate(zip(actual, expected)):
             same(a, e, f"{what}[{i}]", rtol, atol)
     elif isinstance(expected, torch.Tensor):
-        if not expected.is_floating_point():
+        if not (expected.is_floating_point() or expected.is_complex()):
             rtol = atol = 0
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True, msg=lambda m: f"{what}: {m}")
     else:

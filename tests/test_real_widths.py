@@ -14,8 +14,8 @@ pytestmark = pytest.mark.slow
 
 MODELS = ["llama-3.2-1b", "llama-3.1-8b", "qwen2.5-7b", "gemma-2b"]
 BATCHES = [1, 3, 8, 32, 64, 200]
-PROMPT, STEPS, REPLAYED_STEPS, CACHE_LENGTH = 4, 5, 2, 16
-COUNTED = ("replays", "captures", "uncaptured_runs")
+PROMPT, STEPS, CACHE_LENGTH = 4, 12, 32
+MOST_RECORDINGS = 4  # cuBLAS writes large logits, so the graph is recorded for three of their addresses and then for any
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
 TINY |= {"head_dim": 8, "vocab_size": 64}
 
@@ -49,10 +49,10 @@ def check_decoding(model, compiled, batch, replays):
     if not replays:
         return
     # Past its recompile limit Dynamo runs eager, which is right and counts nothing. Only `replays` shows that.
-    for before, after in pairwise(counts[-1 - REPLAYED_STEPS :]):
-        rose = {name for name in COUNTED if getattr(after, name) > getattr(before, name)}
-        if rose != {"replays"}:
-            raise NotReplayed(f"batch {batch}: a late step raised {sorted(rose)}, and should raise only replays")
+    for step, (before, after) in enumerate(pairwise(counts[1:]), 2):
+        if after.replays == before.replays or after.uncaptured_runs != before.uncaptured_runs:
+            raise NotReplayed(f"batch {batch}, step {step}: {after}")
+    assert counts[-1].captures - counts[1].captures <= MOST_RECORDINGS, f"batch {batch}"
 
 
 def check_batches(name, changes, batches, device, replays=True, **settings):

@@ -60,6 +60,7 @@ def trace(
     if isinstance(gm, fx.GraphModule):
         if eager := unusual.eager_if_it_moves_memory(gm):
             return eager
+        unusual.explain_checks_of_data(gm)
         simplify_attention_masks(gm, cuts)
         share_repeated_heads(gm, cuts)
         inputs = enumerate(zip(gm.graph.find_nodes(op="placeholder"), example_inputs))

@@ -63,6 +63,18 @@ def filling_zero_tensors(compiled: Function, inputs: Sequence[Any]) -> Function:
     return call if zeros else compiled
 
 
+def explain_checks_of_data(gm: fx.GraphModule) -> None:
+    """Dynamo's own message for a failed check names only a symbol and a node."""
+    checks = gm.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
+    for node in (node for node in checks if len(node.args) == 2):
+        cause = "A number or a size that was read from data is not what torch._check, or an op's tracing, assumed"
+        remedy = "Keep it in that range, or read it in a function under torch.compiler.disable"
+        line = first_line([node, *node.all_input_nodes])
+        node.update_arg(1, f"{node.args[1]}. {cause}. {remedy}." + (f"\n  read at {line}" if line else ""))
+    if checks:
+        gm.recompile()
+
+
 def sparing_sizes_from_data(table: Mapping[Any, Function]) -> Mapping[Any, Function]:
     """Decompositions that leave an op whole if a size was read from data. They may branch on it, and it is a cut."""
 

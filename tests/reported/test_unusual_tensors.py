@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 from torch import nn
@@ -103,7 +104,8 @@ def test_softmax_over_selected_elements(target):
         check(target.compile(fn, fullgraph=True), fn, make_args)
 
 
-def test_log_softmax_over_a_length_read_from_a_tensor(target):
+@pytest.mark.parametrize("shape", [(), (1,)])  # Dynamo takes a CPU scalar's value as known
+def test_log_softmax_over_a_length_read_from_a_tensor(target, shape):
     """A length from `item()` may be the size that `log_softmax` reduces over."""
     device = target.device
 
@@ -113,11 +115,19 @@ def test_log_softmax_over_a_length_read_from_a_tensor(target):
         torch._check(n <= logits.shape[1])
         return logits[:, :n].log_softmax(-1).sum(-1)
 
-    def make_args(step):
-        return torch.randn(3, 8, device=device), torch.tensor((5, 2, 8, 0, 1, 5)[step], device=device)
+    def args_for(length):
+        return torch.randn(3, 8, device=device), torch.full(shape, length, device=device)
 
     with torch._dynamo.config.patch(DATA_DEPENDENT):
-        check(target.compile(fn, fullgraph=True), fn, make_args)
+        compiled, empty = target.compile(fn, fullgraph=True), args_for(0)
+        check(compiled, fn, lambda step: args_for((5, 2, 8, 7, 1, 5)[step]))
+        try:
+            torch.compile(fn, backend="aot_eager", fullgraph=True)(*empty)
+        except RuntimeError:  # on torch 2.11, Dynamo asserts that a reduced size is not 0
+            with pytest.raises(RuntimeError, match=r"(?s)read from data.*compiler.disable.*n = length.item\(\)"):
+                compiled(*empty)
+        else:
+            same(compiled(*empty), fn(*empty))
 
 
 def test_complex_literal_has_a_backward(target):
