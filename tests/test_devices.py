@@ -39,6 +39,7 @@ def hits():
 
 
 def test_a_device_with_no_backend_is_named_with_the_remedy():
+    del devices._BACKENDS["meta"]
     with pytest.raises(DeviceError, match=r"device type 'meta'.*register_device\('meta'.*'fxpasses.devices'"):
         fxpasses.explain(lambda x: x + 1)(torch.ones(2, device="meta"))
 
