@@ -50,15 +50,22 @@ def keeping_tangents(compiled: Function, gm: fx.GraphModule) -> Function:
     return call
 
 
+class _Filled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).zero_()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return gradients
+
+
 def filling_zero_tensors(compiled: Function, inputs: Sequence[Any]) -> Function:
     """Autograd makes zeros that have no memory. Dynamo guards on which inputs are such."""
     zeros = {i for i, x in enumerate(inputs) if isinstance(x, Tensor) and compat.is_zero_tensor(x)}
 
-    def filled(x: Tensor) -> Tensor:
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).zero_()
-
     def call(*args: Any) -> Any:
-        return compiled(*(filled(x) if i in zeros else x for i, x in enumerate(args)))
+        return compiled(*(_Filled.apply(x) if i in zeros else x for i, x in enumerate(args)))
 
     return call if zeros else compiled
 

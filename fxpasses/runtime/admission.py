@@ -18,25 +18,28 @@ from fxpasses.runtime.tensors import Check, Symbols
 class Admission:
     def __init__(self, script: Script, symbols: Symbols) -> None:
         self.checks = [
-            (each.slot, Check(each.layout.at(symbols), script.device, each.origin))
+            (each.slot, Check(each.layout.at(symbols), script.device, each.origin, may_overlap=True))
             for each in script.received
             if each.layout is not None
         ]
         self.others = sorted(set(range(script.inputs)) - {slot for slot, _ in self.checks})
 
     def obstacle(self, args: list[Any]) -> str | None:
-        """Lays the arguments out as kernels read them, or gives the reason why only ATen can take them."""
-        if compat.in_dual_level() and any(_is_strided(x) and forward_ad.unpack_dual(x)[1] is not None for x in args):
-            return "dual_tensor"
+        """Lays the arguments out as they were traced, and gives the reason if only ATen can take them."""
+        reason = None
         for slot in self.others:
             if _is_wrapper(args[slot]):
-                return "batched_gradient"
+                reason = "batched_gradient"
         for slot, check in self.checks:
-            if not check.passes(args[slot]):
-                if _is_wrapper(args[slot]):
-                    return "batched_gradient"
+            if check.passes(args[slot]):
+                continue
+            if _is_wrapper(args[slot]):
+                reason = "batched_gradient"
+            else:
                 args[slot] = check.conform(args[slot])
-        return None
+        if compat.in_dual_level() and any(_is_strided(x) and forward_ad.unpack_dual(x)[1] is not None for x in args):
+            return "dual_tensor"
+        return reason
 
 
 def _is_strided(value: Any) -> bool:

@@ -13,7 +13,8 @@ from torch import Tensor, fx
 
 from fxpasses.codegen.errors import CompileError
 from fxpasses.codegen.ir.program import Buffer, Program, View, leaves, map_leaves, span
-from fxpasses.codegen.ir.sizes import Size, size_of
+from fxpasses.codegen.ir.sizes import Size, distance_of, size_of
+from fxpasses.codegen.lower.graph import is_view
 from fxpasses.partition import op_name
 from fxpasses.runtime.boundary import Boundary
 from fxpasses.runtime.script import Home, Op, Owned, Piece, Receive, Script, Show, Slot, Stage
@@ -45,6 +46,7 @@ def assemble(
         kind = "The forward's saved tensor" if i in boundary.saved or i in boundary.static else "The gradient"
         assembly.unchecked[i] = f"{kind} {node.name}"
     results = [assembly.slot_of(value) for value in assembly.run(split, slots, "")]
+    assembly.check_viewed(inputs)
 
     kept = {assembly.root_of(slot) for i, slot in enumerate(results) if i in boundary.kept}
     fresh = {assembly.root_of(slot) for i, slot in enumerate(results) if i not in boundary.kept}
@@ -153,6 +155,22 @@ class _Assembly:
                 sizes = [size if isinstance(size, int) else None for size in fake.shape]
                 self.stages.append(Op(self.partition, require_shape, (value, sizes, origin), {}, self.new_slot()))
 
+    def check_viewed(self, inputs: Sequence[fx.Node]) -> None:
+        """A view that ATen takes of an input holds only for the strides that were traced."""
+        viewed = {stage.slots[0] for stage in self.stages if isinstance(stage, Op) and is_view(stage.target)}
+        slots = sorted(viewed & self.unchecked.keys())
+        given = _symbol_places(inputs) if slots else {}
+        for slot in slots:
+            fake = inputs[slot].meta.get("val")
+            if not (isinstance(fake, Tensor) and fake.layout == torch.strided and fake.device == self.device):
+                continue
+            if (symbols := _symbols_in(fake)) <= given.keys():
+                sizes = tuple(map(size_of, fake.shape))
+                strides = tuple(distance_of(stride, sizes) for stride in fake.stride())
+                layout = Layout(fake.dtype, sizes, strides, 0, fake.is_conj(), fake.is_neg())
+                self.received.append(Receive("", slot, self.unchecked.pop(slot), layout))
+                self.symbols |= symbols
+
     def piece(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
         program = self.programs[self.partition]
         self.symbols |= symbols_of(module.graph)
@@ -192,22 +210,29 @@ def _numbers(fake: Any) -> list[tuple[str, int, Any]]:
     return [("value", 0, fake)]
 
 
-def symbols_of(graph: fx.Graph) -> set[str]:
-    numbers = (
-        size_of(n) for node in graph.nodes for fake in leaves(node.meta.get("val")) for _, _, n in _numbers(fake)
-    )
+def _symbols_in(fakes: Any) -> set[str]:
+    numbers = (size_of(n) for fake in leaves(fakes) for _, _, n in _numbers(fake))
     return {symbol.name for number in numbers if isinstance(number, sympy.Basic) for symbol in number.free_symbols}  # type: ignore[attr-defined]
 
 
-def _find_symbols(inputs: Sequence[fx.Node], wanted: set[str]) -> dict[str, tuple[int, str, int]]:
+def symbols_of(graph: fx.Graph) -> set[str]:
+    return _symbols_in([node.meta.get("val") for node in graph.nodes])
+
+
+def _symbol_places(inputs: Sequence[fx.Node]) -> dict[str, tuple[int, str, int]]:
     found: dict[str, tuple[int, str, int]] = {}
-    for i, node in enumerate(inputs if wanted else ()):
+    for i, node in enumerate(inputs):
         for kind, dim, number in _numbers(node.meta.get("val")):
-            if isinstance(symbol := size_of(number), sympy.Symbol) and symbol.name in wanted:
+            if isinstance(symbol := size_of(number), sympy.Symbol):
                 found.setdefault(symbol.name, (i, kind, dim))
+    return found
+
+
+def _find_symbols(inputs: Sequence[fx.Node], wanted: set[str]) -> dict[str, tuple[int, str, int]]:
+    found = _symbol_places(inputs) if wanted else {}
     if missing := wanted - set(found):
         raise CompileError(f"no input of the graph gives the value of {', '.join(sorted(missing))}")
-    return found
+    return {name: place for name, place in found.items() if name in wanted}
 
 
 def _dead_slots(stages: Sequence[Stage], lasting: set[int]) -> tuple[tuple[int, ...], ...]:

@@ -36,9 +36,13 @@ def staged_at_first(script: Script, piece: Piece, nbytes: Callable[[Buffer], int
 
 
 def watched_roots(script: Script, piece: Piece, static: Set[int]) -> list[int]:
-    """The roots whose addresses every call must read. A loan's is known, and the others never change."""
-    ours = {root for root in piece.used_roots if root in script.owned and script.owned[root].home != "fresh"}
-    return [root for root in piece.used_roots if not (root in static or root in script.constants or root in ours)]
+    """The roots whose addresses every call must read. The others' are known, unless an op has had them since."""
+
+    def is_known(root: int) -> bool:
+        is_ours = root in script.owned and script.owned[root].home != "fresh"
+        return root in static or root in script.constants or is_ours
+
+    return [root for root in piece.used_roots if root in script.exposed[piece] or not is_known(root)]
 
 
 def launch_failed(status: object) -> NoReturn:
@@ -53,7 +57,8 @@ class Replay:
     ) -> None:
         self.sized, self.memory, self.scratch_start, self.pace = sized, memory, scratch_start, pace
         script, piece = sized.script, sized.piece
-        self.loans = [root for root in piece.used_roots if root in script.lending.views]
+        lent, exposed = script.lending.views, script.exposed[piece]
+        self.loans = [root for root in piece.used_roots if root in lent and root not in exposed]
         roots = watched_roots(script, piece, static) + self.loans
         place = {root: i for i, root in enumerate(roots)}
         given = {root: i for i, root in enumerate(piece.slots)}

@@ -149,7 +149,7 @@ class _Writer:
         if not piece.program.steps:
             return []
         self.replays += 1
-        watched = [f"x{root}" for root in watched_roots(self.script, piece, self.static)]
+        watched = [self.name(root) for root in watched_roots(self.script, piece, self.static)]
         addresses = "".join(f"{name}.data_ptr(), " for name in watched)
         return [
             f"if (at := ({addresses})) != piece{i}.watched and not piece{i}.follow({', '.join(['at', *watched])}):",

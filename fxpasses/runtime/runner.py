@@ -49,7 +49,7 @@ class Runner:
         vetting = None if self.never else Vetting(self.backend, lines)
         # These do not refer to the runner, so that dropping it frees its memory at once.
         self.sizing = lru_cache(_REMEMBERED_SIZINGS)(partial(_sizing, script, kernels, vetting))
-        self.admission = lru_cache(_REMEMBERED_KEYS)(partial(_admission, script)) if is_backward else None
+        self.admission = lru_cache(_REMEMBERED_SIZINGS)(partial(_admission, script)) if is_backward else None
         self.routine = cache(partial(write_routine, script, self.backend))
         self.uncaptured = lru_cache(_REMEMBERED_SIZINGS)(
             partial(_uncaptured, self.sizing, self.routine, options.verify)

@@ -151,6 +151,19 @@ class Script:
         return lives
 
     @cached_property
+    def exposed(self) -> dict[Piece, set[int]]:
+        """The roots of each piece that an earlier op was given, and so may have freed and restored."""
+        roots = {stage.slot: stage.root for stage in self.stages if isinstance(stage, Show)}
+        given: set[int] = set()
+        exposed = {}
+        for stage in self.stages:
+            if isinstance(stage, Op):
+                given.update(roots.get(slot, slot) for slot in stage.slots)
+            elif isinstance(stage, Piece):
+                exposed[stage] = given.intersection(stage.used_roots)
+        return exposed
+
+    @cached_property
     def lending(self) -> Lending:
         """A lent root takes the smallest free lender that held it at the traced sizes, else a new one."""
         lending = Lending([], {})

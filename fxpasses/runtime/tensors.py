@@ -51,8 +51,11 @@ def window(block: Tensor, start: int, nbytes: int) -> Tensor:
     return block.new_empty(0).set_(block.untyped_storage()[start : start + nbytes], 0, (nbytes,), (1,))
 
 
-def conform(tensor: Any, layout: Layout, device: torch.device, origin: str) -> Tensor:
-    """The tensor as plain memory with the strides that it was traced with, since that is how kernels will read it."""
+def conform(tensor: Any, layout: Layout, device: torch.device, origin: str, may_overlap: bool = False) -> Tensor:
+    """The tensor as plain memory with the strides that it was traced with, since that is how kernels will read it.
+
+    `may_overlap` vouches that elements which those strides put in one place are equal, as in a copy of such a tensor.
+    """
     if not isinstance(tensor, Tensor) or tensor.dtype is not layout.dtype or tensor.device != device:
         tensor = _as_traced(tensor, layout, device, origin)
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.shape != layout.sizes:
@@ -63,7 +66,7 @@ def conform(tensor: Any, layout: Layout, device: torch.device, origin: str) -> T
         require_memory(tensor, origin)
     copy = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
     once = tuple(slice(1 if stride == 0 else None) for stride in layout.strides)
-    if not is_disjoint(copy[once].shape, layout.strides):
+    if not (may_overlap or is_disjoint(copy[once].shape, layout.strides)):
         raise VerificationError(
             f"{origin} was traced as giving the strides {list(layout.strides)}, in which elements overlap, but "
             f"gave {list(tensor.stride())}. Make its fake implementation agree with the real one."
@@ -113,12 +116,12 @@ def require_shape(value: Any, sizes: list[int | None], origin: str) -> None:
 class Check:
     """`conform` for one place in a routine. Once a tensor has fitted, `passes` knows its like in a single C call."""
 
-    def __init__(self, layout: Layout, device: torch.device, origin: str) -> None:
-        self.layout, self.device, self.origin = layout, device, origin
+    def __init__(self, layout: Layout, device: torch.device, origin: str, may_overlap: bool = False) -> None:
+        self.layout, self.device, self.origin, self.may_overlap = layout, device, origin, may_overlap
         self.passes: Callable[[Any], bool] = lambda value: False
 
     def conform(self, value: Any) -> Tensor:
-        tensor = conform(value, self.layout, self.device, self.origin)
+        tensor = conform(value, self.layout, self.device, self.origin, self.may_overlap)
         self.passes = compat.likeness_test(tensor)
         return tensor
 

@@ -83,6 +83,44 @@ def test_a_weight_is_freed_and_restored(kernel_target, warm_calls):
         check(compiled, model, lambda step: (x,), atol=1e-4)
 
 
+@torch.library.custom_op("plain::reload", mutates_args=["x"])
+def reload(x: Tensor) -> None:
+    """Frees the storage and restores it elsewhere, with other values, as an offloader does."""
+    storage = x.untyped_storage()
+    if HOST["moves"]:
+        nbytes = HOST["nbytes"] = storage.nbytes() or HOST["nbytes"]
+        storage.resize_(0)
+        HOST["squatters"] += [torch.full_like(x, 777) for _ in range(4)]
+        storage.resize_(nbytes)
+    x.fill_(HOST["value"])
+
+
+@pytest.mark.parametrize("moves_at", [range(9), [5]], ids=["always", "once"])
+@pytest.mark.parametrize("what", ["activation", "view", "weight"])
+def test_a_cut_op_frees_and_restores_its_argument(kernel_target, what, moves_at):
+    x = torch.ones(8, 128, device=kernel_target.device)
+    weight = torch.nn.Parameter(torch.zeros_like(x), requires_grad=False)
+
+    def fn(x):
+        y = weight if what == "weight" else x * 2
+        reload(y.view(-1) if what == "view" else y)
+        return y * x
+
+    compiled, HOST["squatters"], HOST["nbytes"] = kernel_target.compile(fn, ["plain::reload"]), [], x.nbytes
+    for step in range(9):
+        HOST["value"], HOST["moves"] = step, step in moves_at
+        same(compiled(x), x * step, f"call {step}")
+        if what == "weight" and step + 1 in moves_at and step:
+            weight.untyped_storage().resize_(0)
+    kernel_target.assert_replayed()
+
+
+def test_a_zero_tensor_gets_its_gradient(target):
+    x = torch._efficientzerotensor(5, device=target.device).requires_grad_()
+    target.compile(lambda x: x.exp() * 3)(x).sum().backward()
+    same(x.grad, torch.full((5,), 3.0, device=target.device))
+
+
 def test_a_zero_tensor_as_an_input(target):
     compiled = target.compile(lambda x: x.cos() + 1)
     for _ in range(3):
@@ -122,6 +160,24 @@ def test_hooks_give_saved_tensors_and_weights_back_in_another_layout(target):
         with torch.autograd.graph.saved_tensors_hooks(flipped if step % 4 == 3 else Tensor.detach, lambda x: x):
             result = compiled(x, weight)
         same(*(torch.autograd.grad(y.sum(), (x, weight)) for y in (result, layers(x, weight))), atol=1e-4)
+
+
+OFFLOADED = {
+    "overlapping": (lambda x: x.flatten()[:39].unfold(0, 20, 1), lambda x, w: (x * w[:, 0]).sin()),
+    "permuted": (lambda x: x.transpose(1, 2), lambda x, w: x.sin().transpose(1, 2).reshape(-1, 20) @ w),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("kind", OFFLOADED)
+def test_hooks_give_a_view_back_as_a_contiguous_copy(target, kind, dynamic):
+    view, fn = OFFLOADED[kind]
+    compiled, weight = target.compile(fn, dynamic=dynamic), torch.randn(20, 6, device=target.device).requires_grad_()
+    for batch in (2, 2, 2, 7) if dynamic else (2, 2, 2):
+        x = view(torch.randn(batch, 3, 4, 5, device=target.device)).requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+            result = compiled(x, weight)
+        same(*(torch.autograd.grad(y.sum(), (x, weight)) for y in (result, fn(x, weight))), atol=1e-4)
 
 
 def test_a_hook_points_a_saved_tensor_at_other_memory(kernel_target):
