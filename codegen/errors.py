@@ -5,6 +5,10 @@ class CompileError(RuntimeError):
     """The code generator has a bug, or a kernel that it wrote does not build."""
 
 
+class TritonFailed(CompileError):
+    """Triton refused a kernel that we wrote."""
+
+
 class DoesNotFit(CompileError):
     """Kernels were compiled, and need more than their target has. `reasons` goes by their names."""
 

@@ -19,6 +19,7 @@ from fxpasses.codegen.ir.program import Program, View, predecessors
 from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.templates import Entry, Selector
 from fxpasses.counters import COUNTERS
+from fxpasses.notices import warn_once
 from fxpasses.partition import Plan
 from fxpasses.progress import progress
 from fxpasses.record import KernelInfo, PartitionCode, ProductInfo, StepInfo
@@ -65,6 +66,8 @@ class Generator:
             unfit = {key: [s for s in code.program.steps if s.name in reasons] for key, code in self.code.items()}
             self.selector.refuse({launch: reasons[launch.name] for launches in unfit.values() for launch in launches})
             self.code |= {fingerprint: self._lower(fingerprint) for fingerprint in unfit if unfit[fingerprint]}
+            for key, why in self.selector.overruled.items():
+                warn_once(f"The lookup table's entry {key!r} was passed over, because {why}. Change or delete it.")
 
     def _graph(self, fingerprint: str) -> fx.Graph:
         return self.split.get_submodule(self.names[fingerprint]).graph

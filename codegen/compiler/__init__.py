@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from fxpasses.codegen.errors import CompileError
+from fxpasses.codegen.errors import CompileError, TritonFailed
 from fxpasses.codegen.ir.launch import Source
 from fxpasses.versions import VersionError, private_apis_for
 
@@ -95,7 +95,7 @@ def compile_kernel(source: Source, variant: Variant, platform: tuple[str, Any, i
     except VersionError:
         raise
     except Exception as error:
-        raise CompileError(f"Triton could not compile {source.name}: {error}\n\n{source.text}") from error
+        raise TritonFailed(f"Triton could not compile {source.name}: {error}\n\n{source.text}") from error
 
 
 def compile_binary(source: Source, variant: Variant, platform: tuple[str, Any, int]) -> Binary:

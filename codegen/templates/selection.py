@@ -46,17 +46,20 @@ class Selector:
     device: DeviceHeuristics | None = None
     tuned: dict[str, Entry] = field(default_factory=dict)  # so that repeated layers are timed once
     refused: dict[Tiling, str] = field(default_factory=dict)
+    pinned: set[Tiling] = field(default_factory=set)  # those that the table asked for
+    overruled: dict[str, str] = field(default_factory=dict)  # the keys of its entries that gave way, and why
 
     def refuse(self, launches: Mapping[Launch, str]) -> None:
         """Rules out the choices behind launches that proved too large once they were fused, merged and compiled."""
         if stuck := next((launch for launch in launches if not launch.chosen), None):
             raise CompileError(f"{stuck.name} {launches[stuck]}:\n\n{stuck.source.text}")
-        self.refused |= {tiling: f"its launch {why}" for launch, why in launches.items() for tiling in launch.chosen}
+        for launch, why in launches.items():
+            free = [tiling for tiling in launch.chosen if tiling not in self.pinned]
+            self.refused |= dict.fromkeys(free or launch.chosen, f"its launch {why}")
 
     def _outcome(self, choice: Choice) -> Built | TemplateError:
-        kernels = choice.outcome.steps if isinstance(choice.outcome, Built) else ()
-        tilings = (dot.tiling for kernel in kernels if isinstance(kernel, Kernel) for dot in kernel.dots)
-        return next((TemplateError(self.refused[t]) for t in tilings if t in self.refused), choice.outcome)
+        refusals = (TemplateError(self.refused[t]) for t in _tilings(choice.outcome) if t in self.refused)
+        return next(refusals, choice.outcome)
 
     def apply(self, program: Program) -> tuple[Program, tuple[Decision, ...]]:
         readers: dict[Buffer, list[Kernel]] = defaultdict(list)
@@ -80,25 +83,31 @@ class Selector:
         return replace(program, steps=tuple(steps)), tuple(decisions)
 
     def _select(self, product: Product, problem: Problem, neighbours: Sequence[Kernel]) -> tuple[Built, str]:
-        def outcome_of(entry: Entry) -> Built | TemplateError:
-            return self._outcome(Choice(entry.template, entry.parameters, product, problem, self.target))
+        def choice_of(entry: Entry) -> Choice:
+            return Choice(entry.template, entry.parameters, product, problem, self.target)
 
         entry, origin = self.tuned.get(problem.key), "autotune"
         if entry is None and self.table is not None:
             entry, origin = self.table.get(self.target.name, problem.key), "table"
             entry = entry if entry and (self.templates is None or entry.template in self.templates) else None
-        gave_way = origin == "autotune" and entry is not None and not isinstance(outcome_of(entry), Built)
-        if self.timer is not None and (entry is None or gave_way):
-            entry, origin = self._tune(product, problem, neighbours, self.timer), "autotune"
-        if entry is None:
+        if entry is not None:
+            choice = choice_of(entry)
+            if isinstance(outcome := self._outcome(choice), Built):
+                self.pinned.update(_tilings(outcome) if origin == "table" else ())
+                return outcome, origin
+            if origin == "table" and not isinstance(choice.outcome, Built):
+                path = self.table and self.table.path
+                raise LookupTableError(
+                    f"{path}: the entry {problem.key!r} cannot be built: {outcome}. Change or delete it."
+                )
+            if origin == "table":  # it may fit in another graph, where other work shares its launch
+                self.overruled[problem.key] = str(outcome)
+                return next(self._buildable(product, problem)), "heuristic"
+        if self.timer is None:
             return next(self._buildable(product, problem)), "heuristic"
-        outcome = outcome_of(entry)
-        if not isinstance(outcome, Built):
-            path = self.table and self.table.path
-            raise LookupTableError(
-                f"{path}: the entry {problem.key!r} cannot be built: {outcome}. Change or delete it."
-            )
-        return outcome, origin
+        winner = choice_of(self._tune(product, problem, neighbours, self.timer)).outcome
+        assert isinstance(winner, Built)
+        return winner, "autotune"
 
     def _buildable(self, product: Product, problem: Problem) -> Iterator[Built]:
         """The allowed choices that can be built; failing those, any; failing those, the library."""
@@ -123,6 +132,11 @@ class Selector:
         if self.table is not None:
             self.table.record(self.target.name, problem.key, winner)
         return winner
+
+
+def _tilings(outcome: Built | TemplateError) -> list[Tiling]:
+    steps = outcome.steps if isinstance(outcome, Built) else ()
+    return [dot.tiling for step in steps if isinstance(step, Kernel) for dot in step.dots]
 
 
 def _sibling_columns(steps: Sequence[Any]) -> dict[Product, int]:

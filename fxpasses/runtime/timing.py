@@ -12,7 +12,7 @@ import torch
 
 from fxpasses.codegen import finish
 from fxpasses.codegen.compiler import Variant
-from fxpasses.codegen.errors import CompileError, DoesNotFit
+from fxpasses.codegen.errors import CompileError, TritonFailed
 from fxpasses.codegen.ir.launch import Launch
 from fxpasses.codegen.ir.program import Program, View
 from fxpasses.codegen.ir.sizes import TRACED, hint
@@ -67,11 +67,11 @@ def time_programs(kernels: Kernels, target: Target, title: str, trials: Sequence
 def _compiles(kernels: Kernels, program: Program) -> bool:
     try:
         kernels.prepare((step.source, Variant()) for step in program.steps if isinstance(step, Launch))
-    except DoesNotFit as error:
-        log.debug("skipping a candidate: %s", error)
-        return False
-    except CompileError as error:
+    except TritonFailed as error:
         warn(f"Autotuning dropped a candidate, because {str(error).splitlines()[0]}")
+        return False
+    except CompileError as error:  # it does not fit, or the device's backend declines it
+        log.debug("skipping a candidate: %s", error)
         return False
     return True
 

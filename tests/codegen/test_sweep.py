@@ -69,13 +69,27 @@ def test_a_choice_whose_launch_does_not_fit_gives_way(project):
     assert {kernel.name for kernel in report.kernels} == {binary.name for binary in backend.launched}
 
 
-def test_a_table_entry_whose_launch_does_not_fit_is_an_error(project, tmp_path):
-    key, path = "mm bfloat16 a=128x2048/2048,1 b=2048x512/1,2048 fused=none", tmp_path / "table.json"
-    path.write_text(json.dumps({"version": 1, "cards": {"card": {key: {"template": "tiled", **LARGE}}}}))
+def table_with(parameters, folder):
+    key, path = "mm bfloat16 a=128x2048/2048,1 b=2048x512/1,2048 fused=none", folder / "table.json"
+    path.write_text(json.dumps({"version": 1, "cards": {"card": {key: {"template": "tiled", **parameters}}}}))
+    return path
+
+
+def test_a_table_entry_whose_launch_does_not_fit_gives_way_with_a_warning(project, tmp_path):
+    path = table_with(LARGE, tmp_path)
     report, _ = project(CARDS["A10"], 128, [512], lookup_table=path)
     assert [product.origin for product in report.products] == ["table"]
-    with pytest.raises(fxpasses.LookupTableError, match=f"table.json.*{key}.*its launch needs .* shared memory"):
-        project(TIGHT, 128, [512], lookup_table=path)
+    with pytest.warns(fxpasses.FxpassesWarning, match="b=2048x512.*its launch needs .* shared memory"):
+        report, _ = project(TIGHT, 128, [512], lookup_table=path)
+    assert [product.origin for product in report.products] == ["heuristic"]
+
+
+@pytest.mark.filterwarnings("error::fxpasses.FxpassesWarning")
+def test_a_table_entry_is_not_blamed_for_its_sibling(project, tmp_path):
+    with fxpasses.override_heuristic("tiled", lambda problem, target: [LARGE, SMALL]):
+        report, _ = project(TIGHT, 128, [2048, 512], templates=["tiled"], lookup_table=table_with(SMALL, tmp_path))
+    chosen = [(product.origin, product.parameters["block_m"]) for product in report.products]
+    assert chosen == [("heuristic", SMALL["block_m"]), ("table", SMALL["block_m"])]
 
 
 def test_a_sample_is_repeatable_and_touches_everything():

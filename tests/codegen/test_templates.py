@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import fxpasses
 from fxpasses.backend import make_backend
+from fxpasses.codegen.errors import TritonFailed
 from fxpasses.devices import InterpreterBackend
 from fxpasses.report import Report
 
@@ -310,6 +311,19 @@ def test_a_table_pins_what_tuning_found(kernel_target, tmp_path):
     assert [product.origin for product in tuned.products + pinned.products] == ["autotune", "table"]
     assert (pinned.kernels, pinned.library_calls) == (tuned.kernels, tuned.library_calls)
     assert kernel_target.count("candidates_timed") == timed > 0
+
+
+@pytest.mark.parametrize("error", [fxpasses.CompileError, TritonFailed])
+def test_only_a_candidate_that_triton_refuses_warns(monkeypatch, recwarn, error):
+    def refuse(backend, source, variant, device):
+        raise error("no")
+
+    monkeypatch.setattr("fxpasses.runtime.kernels._LOADED", {})
+    monkeypatch.setattr(InterpreterBackend, "compile", refuse)
+    options = {"interpret": True, "autotune": True, "cache": False}
+    report = fxpasses.explain(lambda a, b: a @ b, options=options)(torch.randn(16, 32), torch.randn(32, 16))
+    assert [product.template for product in report.products] == ["aten"]
+    assert any("dropped a candidate" in str(warning.message) for warning in recwarn) == (error is TritonFailed)
 
 
 def test_a_candidate_with_a_wrong_result_is_dropped_with_a_warning(monkeypatch):
