@@ -115,6 +115,7 @@ def _explain(args: argparse.Namespace) -> int:
 
         from fxpasses.report import explain
 
+        before = fxpasses.stats().eager_calls
         with torch.set_grad_enabled(args.train):
             report = explain(model, options=options)(*inputs, **keywords)
     print(report.to_json() if args.json else report)
@@ -124,6 +125,9 @@ def _explain(args: argparse.Namespace) -> int:
     if args.max_partitions is not None and count > args.max_partitions:
         found = plural(count, "capturable partition")
         print(f"fxpasses: {found}, but --max-partitions is {args.max_partitions}", file=sys.stderr)
+        return CHECK_FAILED
+    if args.max_partitions is not None and (reasons := fxpasses.stats().eager_calls - before):
+        print(f"fxpasses: a graph ran eagerly ({', '.join(reasons)}), so --max-partitions fails", file=sys.stderr)
         return CHECK_FAILED
     return OK
 

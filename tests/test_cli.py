@@ -276,6 +276,13 @@ def test_an_exit_in_the_users_code_is_an_error(cli, write, place, statement, mes
     assert err.splitlines()[-1].startswith("fxpasses: error: ") and message in err
 
 
+def test_a_graph_that_runs_eagerly_fails_max_partitions(cli, write):
+    step = "def step(x):\n    x.data = x * 2\n    return x.sin()"
+    write("net.py", f"import torch\n{step}\ndef build():\n    return step, (torch.ones(4),)")
+    status, _, err = cli("explain", "net.py:build", "--max-partitions", 5)
+    assert status == 1 and "ran eagerly (moved_storage)" in err
+
+
 def test_an_interrupt_still_stops_the_command(cli, write):
     write("net.py", "raise KeyboardInterrupt")
     with pytest.raises(KeyboardInterrupt):

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.slow
 MODELS = ["llama-3.2-1b", "llama-3.1-8b", "qwen2.5-7b", "gemma-2b"]
 BATCHES = [1, 3, 8, 32, 64, 200]
 PROMPT, STEPS, CACHE_LENGTH = 4, 12, 32
-MOST_RECORDINGS = 4  # cuBLAS writes large logits, so the graph is recorded for three of their addresses and then for any
+MOST_RECORDINGS = (
+    4  # cuBLAS writes large logits, so the graph is recorded for three of their addresses and then for any
+)
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
 TINY |= {"head_dim": 8, "vocab_size": 64}
 

@@ -39,8 +39,9 @@ def test_a_missing_name_is_an_error_with_the_version_and_the_feature(monkeypatch
 
 
 def test_an_error_of_the_users_is_left_as_it_is():
+    broken = torch.compiler.disable(lambda x: x.no_such_method())
     with pytest.raises(AttributeError, match="no_such_method"):
-        fxpasses.explain(torch.compiler.disable(lambda x: x.no_such_method(), recursive=False))(torch.ones(2))
+        fxpasses.explain(lambda x: broken(x + 1))(torch.ones(2))
 
 
 WITHOUT_SHORTCUTS = """

@@ -143,7 +143,7 @@ def _cuts_by_reason(graphs: Sequence[Graph]) -> list[dict[str, Any]]:
 
 def _notes(graphs: Sequence[Graph]) -> list[str]:
     if not graphs:
-        return ["The call compiled no graph: it ran no tensor op that Dynamo could trace."]
+        return ["The call compiled no graph: it ran no tensor op that Dynamo could trace, or a warning says why."]
     plans = [graph.plan for graph in graphs]
     notes = [note for plan in plans for note in plan.notes]
     notes += [f"Not checked: {check}" for plan in plans for check in plan.unchecked]
