@@ -115,6 +115,7 @@ def test_dropping_the_function_frees_its_buffers(kernel_target):
     del compiled
     torch.compiler.reset()
     gc.collect()
+    gc.collect()  # Python without the GIL needs a second pass
     assert HOST["storage"].expired()
 
 
