@@ -116,7 +116,7 @@ CHANGES = {
     "the card's name": Case(context=lambda: card(name="another")),
     "the card's size": Case(context=lambda: card(processors=2)),
     "torch's version": Case(context=lambda: patch.object(torch, "__version__", type(torch.__version__)("2.99.0"))),
-    "Triton's version": Case(context=lambda: patch.object(setting, "_triton_version", lambda: "99")),
+    "Triton's version": Case(context=lambda: patch.object(setting, "version_of", lambda package: "99")),
     "our source": Case(context=lambda: patch.object(setting, "source_digest", lambda: "edited")),
     "the backend's configuration": Case(context=lambda: patch.object(InterpreterBackend, "config", {"lanes": 2})),
 }
