@@ -24,7 +24,8 @@ def share_launches(steps: Sequence[Any], target: Target) -> Iterator[Any]:
         if isinstance(step, Tiled):
             tiling = step.tiling and (step.tiling.template, step.tiling.stages)
             groups = open_groups[depth, step.warps, tiling]
-            group = next((g for g in groups[-8:] if _fits([steps[j] for j in g], step, target)), group)
+            with_room = (g for g in groups[-8:] if len(g) < _MAX_MEMBERS)
+            group = next((g for g in with_room if _fits([steps[j] for j in g], step, target)), group)
             if not group:
                 groups.append(group)
         group.append(i)
@@ -37,7 +38,7 @@ def _fits(group: list[Tiled], new: Tiled, target: Target) -> bool:
     members = [*group, new]
     shapes = {(member.dims, member.kernel.ops) for member in members}
     buffers = sum(len(member.reads | member.writes) for member in members)
-    if len(members) > _MAX_MEMBERS or len(shapes) > _MAX_SHAPES or buffers > _MAX_BUFFERS:
+    if len(shapes) > _MAX_SHAPES or buffers > _MAX_BUFFERS:
         return False
     related = any(member.writes & new.writes or (new.tiling and member.reads & new.reads) for member in group)
     # A kernel that fills the device gains nothing from company, and would be held to the others' registers.
