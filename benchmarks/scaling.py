@@ -8,10 +8,11 @@ from __future__ import annotations
 import argparse
 import gc
 import random
+import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +34,11 @@ GROWTH, LIMIT = 10, 15
 CUT = "aten::cummax"
 
 Model = tuple[Callable[..., Any], list[Tensor]]
+
+
+class Timing(NamedTuple):
+    nodes: int
+    seconds: float
 
 
 def rows(count: int) -> list[Tensor]:
@@ -143,19 +149,34 @@ def compile_graph(gm: torch.fx.GraphModule) -> None:
     assert sizing.needs and all(len(work.after) == len(work.steps) for work in sizing.works.values())
 
 
-def measure(name: str, size: int, repeats: int) -> tuple[int, float]:
-    """The graph's nodes, and the least processor time of several compiles."""
-    times = []
-    for _ in range(repeats):
-        gm = traced(name, size)
-        nodes = len(gm.graph.nodes)
-        gc.collect()
-        gc.freeze()  # or a full collection, which walks all of torch, would land in some runs and not in others
-        start = time.process_time()
-        compile_graph(gm)
-        times.append(time.process_time() - start)
-        gc.unfreeze()
-    return nodes, min(times)
+def timed(name: str, size: int) -> Timing:
+    gm = traced(name, size)
+    nodes = len(gm.graph.nodes)
+    gc.collect()
+    gc.freeze()  # or a full collection, which walks all of torch, would land in some runs and not in others
+    start = time.process_time()
+    compile_graph(gm)
+    seconds = time.process_time() - start
+    gc.unfreeze()
+    return Timing(nodes, seconds)
+
+
+def one_round(name: str, size: int) -> tuple[Timing, Timing]:
+    """The mean of the small compiles, and the large one that runs in their midst.
+
+    A shared processor's speed drifts by up to 2x, so both sizes are timed over as many nodes, and side by side.
+    """
+    small = [timed(name, size) for _ in range(GROWTH // 2)]
+    large = timed(name, size * GROWTH)
+    small += [timed(name, size) for _ in range(GROWTH // 2)]
+    return Timing(small[0].nodes, statistics.mean(timing.seconds for timing in small)), large
+
+
+def measure(name: str, size: int, repeats: int) -> tuple[Timing, Timing]:
+    """The round with the median growth."""
+    timed(name, size)  # imports and tables that are filled once would flatter the growth
+    rounds = [one_round(name, size) for _ in range(repeats)]
+    return sorted(rounds, key=lambda pair: pair[1].seconds / pair[0].seconds)[repeats // 2]
 
 
 def main() -> int:
@@ -167,7 +188,7 @@ def main() -> int:
     print("| graph | nodes | seconds | nodes | seconds | growth |\n|---|---|---|---|---|---|")
     worst = 0.0
     for name in args.only:
-        (few, short), (many, long) = (measure(name, args.size * times, args.repeats) for times in (1, GROWTH))
+        (few, short), (many, long) = measure(name, args.size, args.repeats)
         worst = max(worst, long / short)
         print(f"| {name} | {few} | {short:.2f} | {many} | {long:.2f} | {long / short:.1f}× |", flush=True)
     return int(worst > LIMIT)
