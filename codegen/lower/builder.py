@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -45,6 +46,7 @@ class Builder:
         self.name = ""
         self._formulas: dict[Buffer, Kernel] = {}  # read by substitution
         self._pending: dict[Buffer, Kernel] = {}  # not stored so far
+        self._readers: dict[Buffer, list[Buffer]] = defaultdict(list)  # the formulas defined on each storage
         self._iterations = 0
 
     def begin(self, name: str, op: str) -> None:
@@ -82,6 +84,8 @@ class Builder:
             self.steps.append(kernel)
         else:
             self._formulas[view.buffer] = self._pending[view.buffer] = kernel
+            for storage in kernel.reads:
+                self._readers[storage].append(view.buffer)
         return view
 
     def nest(self, sizes: Sequence[Size], make: Callable[[list[Index]], Store]) -> Kernel:
@@ -142,8 +146,9 @@ class Builder:
         self.store(view)
         self._formulas.pop(view.buffer, None)
         view.buffer.rewritten = True
-        for buffer in [buffer for buffer, kernel in self._pending.items() if view.buffer.storage in kernel.reads]:
-            self._store(buffer)
+        for buffer in self._readers.pop(view.buffer.storage, ()):
+            if buffer in self._pending and view.buffer.storage in self._pending[buffer].reads:
+                self._store(buffer)
 
     def apart(self, source: Any, written: View) -> Any:
         """The source, or a stored copy of it if writing `written` could change it."""

@@ -145,7 +145,10 @@ def _sibling_columns(steps: Sequence[Any]) -> dict[Product, int]:
     for step, depth in zip(steps, depths(predecessors(steps)), strict=True):
         if isinstance(step, Product):
             families[depth, step.a.sizes, step.a.dtype].append(step)
-    return {product: sum(hint(p.out.sizes[2]) for p in family) for family in families.values() for product in family}
+    columns: dict[Product, int] = {}
+    for family in families.values():
+        columns |= dict.fromkeys(family, sum(hint(product.out.sizes[2]) for product in family))
+    return columns
 
 
 def _trial(product: Product, problem: Problem, neighbours: Sequence[Kernel], entry: Entry, target: Target) -> Program:

@@ -27,20 +27,28 @@ _PINNED_RECORDINGS, _MAX_RECORDINGS = 3, 6
 _LOW_ADDRESS = 1 << 40  # a tensor whose storage was freed has its offset for an address
 
 
+def _is_ours(script: Script, root: int) -> bool:
+    """Whether it is a constant, or lives in memory that we keep from call to call."""
+    return root in script.constants or (root in script.owned and script.owned[root].home != "fresh")
+
+
 def staged_at_first(script: Script, piece: Piece, nbytes: Callable[[Buffer], int]) -> set[Buffer]:
     """The small buffers that library calls touch and that have no reason to stay where they are."""
-    steady = {*script.static, *script.saved, *script.constants}
-    steady.update(root for root, owned in script.owned.items() if owned.home != "fresh")
+
+    def is_steady(root: int) -> bool:
+        return root in script.static or root in script.saved or _is_ours(script, root)
+
     touched = library_buffers(piece.program)
-    return {b for b in touched if touched[b] and piece.places[b][0] not in steady and nbytes(b) <= _ALWAYS_STAGED_BYTES}
+    return {
+        b for b in touched if touched[b] and not is_steady(piece.places[b][0]) and nbytes(b) <= _ALWAYS_STAGED_BYTES
+    }
 
 
 def watched_roots(script: Script, piece: Piece, static: Set[int]) -> list[int]:
     """The roots whose addresses every call must read. The others' are known, unless an op has had them since."""
 
     def is_known(root: int) -> bool:
-        is_ours = root in script.owned and script.owned[root].home != "fresh"
-        return root in static or root in script.constants or is_ours
+        return root in static or _is_ours(script, root)
 
     return [root for root in piece.used_roots if root in script.exposed[piece] or not is_known(root)]
 
