@@ -94,6 +94,14 @@ def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Valu
     return x if max is None else minimum(x, max)
 
 
+def _clamp_max(x: Value, max: Value) -> Value:
+    return minimum(x, max)
+
+
+def _hardtanh(x: Value, min_val: Any = -1, max_val: Any = 1) -> Value:
+    return _clamp(x, min_val, max_val)
+
+
 def _sigmoid(x: Value) -> Value:
     return apply("quick_div", 1, 1 + exp(-x))
 
@@ -151,8 +159,8 @@ ARITHMETIC: dict[Any, Callable[..., Value]] = {
     aten.fmin: lambda a, b: where(ne(b, b) | (a < b), a, b),
     aten.clamp: _clamp,
     aten.clamp_min: _clamp,
-    aten.clamp_max: lambda x, max: minimum(x, max),
-    aten.hardtanh: lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
+    aten.clamp_max: _clamp_max,
+    aten.hardtanh: _hardtanh,
     aten.relu: lambda x: maximum(x, 0),
     aten.leaky_relu: lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
     aten.elu: _elu,
@@ -197,9 +205,21 @@ def _operand(builder: Builder, value: Any, at: list[Index], dtype: torch.dtype, 
     return cast(cast(element, dtype) if exact or value.sizes else element, wide(dtype))
 
 
+def _may_overflow(bound: Any, dtype: torch.dtype) -> bool:
+    """Whether a clamp's bound may lie outside `dtype`. Eager then wraps it, ignores it or raises, by its version."""
+    if dtype.is_floating_point or dtype in (torch.bool, torch.int64):
+        return False
+    limits = torch.iinfo(dtype)
+    return isinstance(bound, sympy.Basic) or (isinstance(bound, int | float) and not limits.min <= bound <= limits.max)
+
+
 def _arithmetic(function: Callable[..., Value], builder: Builder, out: View, *args: Any, **kwargs: Any) -> Any:
     if function is _power and not out.dtype.is_floating_point and not (type(args[1]) is int and args[1] >= 0):
         return NotImplemented
+    if function in (_clamp, _clamp_max, _hardtanh):
+        bounds = [*args[1:], *kwargs.values()] or [-1] * (function is _hardtanh)
+        if any(_may_overflow(bound, out.dtype) for bound in bounds):
+            return NotImplemented
     if function is _power and isinstance(args[1], View):
         function = partial(apply, "pow")  # eager's shortcuts, which differ at -inf, are for a Python number alone
     if function is _divide and builder.target.scalar_reciprocal and not kwargs.get("rounding_mode"):

@@ -100,9 +100,26 @@ def test_every_operation_is_right_at_the_edges_and_builds(kernel_target, built, 
     a, b = (grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij"))
     integer = not dtype.is_floating_point and dtype != torch.bool
     left = ["pow"] * integer + ["cumprod"] * (dtype == torch.float16)
+    left += ["hardtanh"] * (dtype == torch.uint8 and accepts(aten.hardtanh, a))
     check(kernel_target, every_operation(a, b), a, b, library_calls=left)
     for source, variant in built:  # the interpreter accepts much that the compiler does not
         assert compiler.compile_binary(source, variant, SM_90).code
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32], ids=short)
+def test_a_bound_outside_an_integer_type_does_what_it_does_in_eager(kernel_target, dtype, dynamic):
+    forms = [aten.clamp, aten.clamp_min, aten.clamp_max, lambda x, bound: aten.hardtanh(x, 0, bound)]
+    x, limits = edge_values(dtype).to(kernel_target.device), torch.iinfo(dtype)
+    for bound in (5, limits.min - 3, limits.max + 3):
+        allowed = [form for form in forms if accepts(form, x, bound)]
+        compiled = kernel_target.compile(lambda forms, x, bound: [form(x, bound) for form in forms], dynamic=dynamic)
+        torch.testing.assert_close(compiled(allowed, x, bound), [form(x, bound) for form in allowed])
+
+
+def test_a_bound_inside_an_integer_type_is_generated(kernel_target):
+    x = edge_values(torch.uint8).to(kernel_target.device)
+    check(kernel_target, lambda x: {"clamp": x.clamp(0, 255), "hardtanh": F.hardtanh(x, 0, 6)}, x)
 
 
 def test_empty_operands(kernel_target):
@@ -155,7 +172,9 @@ def test_strides_that_tracing_mispredicts(kernel_target, dynamic):
 
     with torch.device(kernel_target.device):
         inputs = torch.randn(5, 1, 4).permute(2, 1, 0), torch.randn(5, 3).t(), torch.randn(3), torch.rand(3) + 1
-    check(kernel_target, function, *inputs, dynamic=dynamic, library_calls=["lcm"])
+    traced = make_fx(lambda p: torch._decomp.decompositions.binary_cross_entropy(p, p))(torch.rand(3))
+    domain_checks = ["_assert_async"] * ("_assert_async" in traced.code)  # only newer versions of torch have them
+    check(kernel_target, function, *inputs, dynamic=dynamic, library_calls=["lcm", *domain_checks])
 
 
 def test_a_gradient_of_zero_has_memory(kernel_target):
