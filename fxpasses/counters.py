@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 class Counts(dict[str, int]):
@@ -29,6 +30,10 @@ class Stats:
     candidates_timed: int = 0  # by autotuning
     uncaptured_reasons: Counts = field(default_factory=Counts)  # they add up to uncaptured_runs
     eager_calls: Counts = field(default_factory=Counts)  # calls of a whole graph that ran none of our kernels
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A snapshot that an earlier release pickled lacks the later fields."""
+        Stats.__init__(self, **state[1])
 
 
 COUNTERS = Stats()
