@@ -20,10 +20,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxpasses.codegen.lower import decompositions
 from fxpasses.devices import InterpreterBackend
-from fxpasses.frontend import simplify
 from fxpasses.generation import Generator, describe
+from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.options import Options
-from fxpasses.partition import apply_partition_pass, resolve_cuts
+from fxpasses.partition import apply_partition_pass
+from fxpasses.passes import simplify
 from fxpasses.runtime import assemble
 from fxpasses.runtime.boundary import Boundary
 from fxpasses.runtime.routine import write_routine

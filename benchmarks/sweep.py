@@ -20,6 +20,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,10 +35,12 @@ from fxpasses import DeviceBackend, Target
 from fxpasses.cache import Store
 from fxpasses.codegen.lower import decompositions
 from fxpasses.devices import Binary, KernelTask, Source, Variant, compile_binary
-from fxpasses.frontend import AtenGraph, simplify, trace
+from fxpasses.frontend import AtenGraph, trace
 from fxpasses.generation import Generator
+from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.options import Options
-from fxpasses.partition import apply_partition_pass, resolve_cuts
+from fxpasses.partition import apply_partition_pass
+from fxpasses.passes import BEFORE_TRACING, ON_JOINT_GRAPH, run_passes, simplify
 from fxpasses.setting import Setting
 
 
@@ -184,7 +187,16 @@ def partitioned(name: str, mode: Mode, rows: int) -> list[Any]:
         return stop
 
     def backend(gm: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        trace(gm, inputs, cuts=cuts, decompositions=decompositions(), compile_graph=keep, eager_backward=True)
+        trace(
+            gm,
+            inputs,
+            cuts=cuts,
+            decompositions=decompositions(),
+            prepare=partial(run_passes, BEFORE_TRACING, cuts=cuts),
+            prepare_joint=partial(run_passes, ON_JOINT_GRAPH, cuts=cuts),
+            compile_graph=keep,
+            eager_backward=True,
+        )
         return stop
 
     step, tokens = _step(name, mode, rows)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from fxpasses.compat.old_pickles import MovedModules
 from fxpasses.registration import register_backend
 
 if TYPE_CHECKING:
@@ -12,8 +14,8 @@ if TYPE_CHECKING:
     from fxpasses.codegen.lower import register_decomposition
     from fxpasses.codegen.target import Target
     from fxpasses.codegen.templates import override_heuristic, register_heuristic
-    from fxpasses.counters import stats
     from fxpasses.devices import DeviceBackend, register_device
+    from fxpasses.diagnostics.counters import stats
     from fxpasses.errors import (
         FxpassesError,
         FxpassesWarning,
@@ -57,7 +59,7 @@ _HOMES = {
     "codegen.lower": ("register_decomposition",),
     "codegen.target": ("Target",),
     "codegen.templates": ("override_heuristic", "register_heuristic"),
-    "counters": ("stats",),
+    "diagnostics.counters": ("stats",),
     "devices": ("DeviceBackend", "register_device"),
     "errors": ("FxpassesError", "FxpassesWarning", "OpNameError", "OptionError", "VerificationError", "VersionError"),
     "partition": ("Plan", "Rule", "apply_partition_pass"),
@@ -78,3 +80,4 @@ def __dir__() -> list[str]:
 
 
 register_backend()
+sys.meta_path.append(MovedModules())

@@ -7,24 +7,27 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import fx
 
-from fxpasses import notices
 from fxpasses.cliffs import warn_of_ignored_settings, warn_of_unfused_ops
 from fxpasses.codegen.lower import decompositions
+from fxpasses.compat.probing import private_apis_for
 from fxpasses.compiled import CompiledGraph
-from fxpasses.counters import COUNTERS
 from fxpasses.devices import backend_for
-from fxpasses.frontend import AtenGraph, GraphCache, simplify, trace
+from fxpasses.diagnostics import notices
+from fxpasses.diagnostics.counters import COUNTERS
+from fxpasses.frontend import AtenGraph, GraphCache, trace
 from fxpasses.generation import Generator, describe
+from fxpasses.ops.cuts import CutSet, resolve_cuts
 from fxpasses.options import Options, parse_options
-from fxpasses.partition import CutSet, apply_partition_pass, main_device, resolve_cuts
+from fxpasses.partition import apply_partition_pass, main_device
+from fxpasses.passes import BEFORE_TRACING, ON_JOINT_GRAPH, run_passes, simplify
 from fxpasses.record import GraphRecord
 from fxpasses.runtime import assemble, boundary_of
 from fxpasses.setting import Setting
-from fxpasses.versions import private_apis_for
 
 log = logging.getLogger("fxpasses")
 
@@ -55,6 +58,8 @@ class _Backend:
             inputs,
             cuts=compiler.cuts,
             decompositions=decompositions(),
+            prepare=partial(run_passes, BEFORE_TRACING, cuts=compiler.cuts),
+            prepare_joint=partial(run_passes, ON_JOINT_GRAPH, cuts=compiler.cuts),
             compile_graph=compiler.compile_graph,
             cache=cache,
             eager_backward=self.observer is not None,

@@ -18,12 +18,12 @@ from typing import Any
 
 import fxpasses
 from fxpasses import viz
+from fxpasses.diagnostics.wording import format_bytes, plural
 from fxpasses.errors import FxpassesError
 from fxpasses.importing import import_file, import_name
 from fxpasses.registration import register_backend
 from fxpasses.viz.scene import DETAILS
 from fxpasses.viz.text import visible
-from fxpasses.wording import format_bytes, plural
 
 OK, CHECK_FAILED, ERROR = 0, 1, 2
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fxpasses import compat
-from fxpasses.notices import warn_once
+from fxpasses.compat.inductor_config import inductor_setting
+from fxpasses.diagnostics.notices import warn_once
 from fxpasses.record import GraphRecord
 
 _UNFUSED = {
@@ -20,7 +20,7 @@ bucket_reduce_scatters_fx bucket_all_reduces_fx _fuse_ddp_communication _micro_p
 
 def warn_of_ignored_settings() -> None:
     for name in _PASSES:
-        if compat.inductor_setting(name) not in (None, False, {}, "none"):
+        if inductor_setting(name) not in (None, False, {}, "none"):
             warn_once(
                 f"torch._inductor.config.{name} is set, and would change the graph under Inductor, but fxpasses "
                 "ignores it. Make that change to the model itself, or unset it."

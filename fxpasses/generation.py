@@ -18,10 +18,10 @@ from fxpasses.codegen.ir.launch import Launch
 from fxpasses.codegen.ir.program import Program, View, predecessors
 from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.templates import Entry, Selector
-from fxpasses.counters import COUNTERS
-from fxpasses.notices import warn_once
+from fxpasses.diagnostics.counters import COUNTERS
+from fxpasses.diagnostics.notices import warn_once
+from fxpasses.diagnostics.progress import progress
 from fxpasses.partition import Plan
-from fxpasses.progress import progress
 from fxpasses.record import KernelInfo, PartitionCode, ProductInfo, StepInfo
 from fxpasses.runtime import Script, compile_programs, staged_at_first, symbols_of, time_programs
 from fxpasses.setting import Setting

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.codegen import compat
 from fxpasses.codegen.errors import CompileError
 from fxpasses.codegen.ir.program import EFFECTS
+from fxpasses.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fxpasses.ops.names import find_op, op_name
 
 log = logging.getLogger("fxpasses.cache")
 
@@ -27,8 +28,8 @@ class _OfThisProcess(Exception):
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, compat.OpOverload):
-            return compat.find_op, (compat.op_name(thing),)
+        if isinstance(thing, OpOverload):
+            return find_op, (op_name(thing),)
         if thing is EFFECTS:
             return _effects, ()
         if _is_of_this_process(thing):
@@ -38,7 +39,7 @@ class _Pickler(pickle.Pickler):
 
 def _is_of_this_process(thing: Any) -> bool:
     """Control flow, a user's Triton kernel, and the objects and functions that a user's program passes to an op."""
-    if isinstance(thing, compat.HigherOrderOperator | compat.OpOverloadPacket | fx.GraphModule | torch.Generator):
+    if isinstance(thing, HigherOrderOperator | OpOverloadPacket | fx.GraphModule | torch.Generator):
         return True
     if type(type(thing)).__name__.startswith("pybind11"):  # a process group, or an object of a C++ class
         return True

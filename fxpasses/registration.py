@@ -6,7 +6,7 @@ import importlib.metadata
 import sys
 from typing import Any
 
-from fxpasses import notices
+from fxpasses.diagnostics import notices
 
 NAME = "fxpasses"
 
@@ -16,10 +16,11 @@ def register_backend() -> None:
         return
     if "torch" not in sys.modules and _is_command_line():
         return  # it calls the backend directly, and must answer --help without importing torch
-    from fxpasses import compat
+    from fxpasses.compat.dynamo_backends import list_backends
+    from fxpasses.compat.dynamo_backends import register_backend as register
 
-    if NAME not in compat.list_backends():
-        compat.register_backend(backend, NAME)
+    if NAME not in list_backends():
+        register(backend, NAME)
 
 
 def backend(*args: Any, **kwargs: Any) -> Any:

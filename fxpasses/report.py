@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fxpasses import viz
+from fxpasses.compat.probing import private_apis_for
 from fxpasses.errors import FxpassesError, OptionError
 from fxpasses.record import GraphRecord, KernelInfo, ProductInfo
-from fxpasses.versions import private_apis_for
 from fxpasses.viz.graphs import distinct_kernels, read_graphs
 from fxpasses.viz.summary import as_text, headline, summarize
 
@@ -98,21 +98,22 @@ def explain(
     def run(*args: Any, **kwargs: Any) -> Report:
         import torch
 
-        from fxpasses import compat
         from fxpasses.backend import make_backend
         from fxpasses.codegen.errors import LookupTableError
+        from fxpasses.compat.dynamo_backends import BackendCompilerFailed, uncompiled
+        from fxpasses.compat.dynamo_cache import leaving_no_trace
 
         records: list[GraphRecord] = []
         backend = make_backend(records.append)
-        original = compat.uncompiled(model)
+        original = uncompiled(model)
         settings = None if options is None else dict(options)
-        with private_apis_for("`explain`"), compat.leaving_no_trace(backend):
+        with private_apis_for("`explain`"), leaving_no_trace(backend):
             compiled = torch.compile(
                 original, backend=backend, options=settings, mode=mode, dynamic=dynamic, fullgraph=fullgraph
             )
             try:
                 compiled(*args, **kwargs)
-            except compat.BackendCompilerFailed as error:
+            except BackendCompilerFailed as error:
                 if isinstance(error.inner_exception, FxpassesError | LookupTableError):  # bad input: say just that
                     raise error.inner_exception from None
                 raise

@@ -17,12 +17,12 @@ from fxpasses.cache import Store, digest, open_store, source_digest
 from fxpasses.codegen.lower import user_decompositions
 from fxpasses.codegen.target import Target
 from fxpasses.codegen.templates import LookupTable, has_custom_heuristics
+from fxpasses.compat.probing import version_of
 from fxpasses.devices import DeviceBackend, InterpreterBackend, backend_for
 from fxpasses.errors import DeviceError, OptionError
+from fxpasses.ops.cuts import CutSet
 from fxpasses.options import Options
-from fxpasses.partition import CutSet
 from fxpasses.runtime import Kernels
-from fxpasses.versions import version_of
 
 _INTERPRETER = InterpreterBackend()
 _PLAIN = (int, float, str, bytes, Enum, PurePath, torch.dtype, torch.device)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fxpasses
-from fxpasses.counters import Stats, stats
+from fxpasses.diagnostics.counters import Stats, stats
 
 pytest.register_assert_rewrite("tests.comparing")
 

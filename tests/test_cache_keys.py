@@ -270,7 +270,7 @@ def again(width):
     show_work()
 
 torch.compile(lambda x: x + 1, backend="fxpasses", options={"interpret": True, "cache": False})(torch.ones(2))
-fxpasses.counters.COUNTERS.__init__()  # that only warmed the imports up
+fxpasses.diagnostics.counters.COUNTERS.__init__()  # that only warmed the imports up
 crowd = [child(die_between_writing_and_renaming)] + [child(lambda: compile_and_check(6)) for _ in range(7)]
 print(json.dumps([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in crowd]), flush=True)
 for width in (6, 7):

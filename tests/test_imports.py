@@ -12,7 +12,7 @@ import fxpasses
 from tests.processes import ROOT
 
 CODEGEN_BASE = {"codegen.compat", "codegen.errors", "codegen.target", "codegen.ir"}
-FOR_ALL = {"notices", "versions"}  # they warn, and explain what a version of torch lacks
+FOR_ALL = {"errors", "diagnostics", "compat", "ops", "graphs"}  # they warn, and explain what a version of torch lacks
 
 # What each part may import besides itself. The modules that are not named here tie these parts together.
 MAY_IMPORT = {
@@ -25,8 +25,7 @@ MAY_IMPORT = {
     "codegen.compiler": CODEGEN_BASE | {"codegen.emit.prelude"},  # the helpers that kernels call
     "cache": {"errors"},
     "record": set(),
-    "notices": {"errors", "counters"},
-    "versions": {"errors"},
+    "passes": {"errors"},
     "viz": {"errors", "record", "wording"},
     "partition": {"errors", "viz", "wording"},  # a plan draws itself in a notebook
     "frontend": {"errors", "cache", "partition"},
@@ -79,7 +78,12 @@ def test_codegen_and_viz_are_imported_only_through_fxpasses():
 
 
 def test_only_kernels_and_their_compiler_need_triton():
-    assert importers("triton") == {"codegen.compiler.compat", "codegen.emit.prelude"}
+    assert importers("triton") == {
+        "compat.triton_compiler",
+        "compat.triton_interpreter",
+        "compat.triton_parser",
+        "codegen.emit.prelude",
+    }
 
 
 def test_only_lowering_knows_fx():
@@ -102,7 +106,7 @@ def test_private_apis_stay_in_compat_modules():
         names = [name for name in (*imports(tree), *attributes) if not name.startswith("torch.ops.")]
         return [name for name in names if re.match(r"(torch|triton)(\.\w+)*\._(?!_)", name)]
 
-    found = {name: private(tree) for name, tree in modules().items() if name.rpartition(".")[2] != "compat"}
+    found = {name: private(tree) for name, tree in modules().items() if not within(name, "compat")}
     assert not {name: uses for name, uses in found.items() if uses}
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fxpasses.diagnostics.wording import format_bytes, plural
 from fxpasses.record import PartitionCode, StepInfo
 from fxpasses.viz.graphs import Graph
 from fxpasses.viz.text import clip, short_op, tally, times, value_type, visible
-from fxpasses.wording import format_bytes, plural
 
 if TYPE_CHECKING:
     from fxpasses.partition.plan import NodeInfo, Partition, Reason, ValueInfo

@@ -10,13 +10,13 @@ from importlib import resources
 from string import Template
 from typing import Any
 
+from fxpasses.diagnostics.wording import format_bytes, plural
 from fxpasses.record import PartitionCode
 from fxpasses.viz import layout
 from fxpasses.viz.graphs import DiagramError, Graph
 from fxpasses.viz.scene import Scene, build_scene, fold_partitions, panel_id
 from fxpasses.viz.summary import Table, headline, summarize, tables
 from fxpasses.viz.text import short_op, tally, times, value_type, visible
-from fxpasses.wording import format_bytes, plural
 
 
 def page(graphs: Sequence[Graph], scene: Scene) -> str:

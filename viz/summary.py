@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fxpasses.diagnostics.wording import format_bytes, plural
 from fxpasses.viz.graphs import Graph, distinct_kernels
 from fxpasses.viz.text import clip, short_op, tally, times, visible
-from fxpasses.wording import format_bytes, plural
 
 _MAX_ROWS = 12  # of a list in a terminal; the JSON and the page have them all
 

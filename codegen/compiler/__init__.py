@@ -12,9 +12,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from fxpasses.codegen.compiler.ptx import unpaired
 from fxpasses.codegen.errors import CompileError, TritonFailed
 from fxpasses.codegen.ir.launch import Source
-from fxpasses.versions import VersionError, private_apis_for
+from fxpasses.compat.probing import private_apis_for
+from fxpasses.errors import VersionError
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,7 @@ def _signature(source: Source, variant: Variant) -> list[str]:
 
 def compile_kernel(source: Source, variant: Variant, platform: tuple[str, Any, int]) -> Any:
     """Triton's compiled kernel for a platform such as ("cuda", 90, 32). No GPU is needed."""
-    with private_apis_for("compiling kernels"):
-        from fxpasses.codegen.compiler import compat
+    from fxpasses.compat.triton_compiler import compile_for
 
     aligned = [i for i, kind in enumerate(source.signature) if kind[0] == "*" and i not in variant.misaligned]
     options = {
@@ -91,7 +92,9 @@ def compile_kernel(source: Source, variant: Variant, platform: tuple[str, Any, i
     try:
         with _TURNS.to_compile(), private_apis_for("compiling kernels"):
             function = _jit_function(source)
-            return compat.compile_for(platform, function, _signature(source, variant), aligned, variant.wide, options)
+            return compile_for(
+                platform, function, _signature(source, variant), aligned, variant.wide, options, unpaired
+            )
     except VersionError:
         raise
     except Exception as error:
@@ -106,7 +109,7 @@ def compile_binary(source: Source, variant: Variant, platform: tuple[str, Any, i
 @private_apis_for("interpreting kernels")
 def interpreted(source: Source, variant: Variant) -> Callable[[int, Sequence[Any]], None]:
     """A function of the number of programs and the arguments, in which a pointer is an address in host memory."""
-    from fxpasses.codegen.compiler import compat
+    from fxpasses.compat.triton_interpreter import interpret
 
     with _TURNS.to_interpret():
         function, signature = _jit_function(source), _signature(source, variant)
@@ -116,6 +119,6 @@ def interpreted(source: Source, variant: Variant) -> Callable[[int, Sequence[Any
             if kind[0] == "*" and argument % 16 and i not in variant.misaligned:
                 raise CompileError(f"{source.name} was given a misaligned pointer, on which a GPU would fault")
         with _TURNS.to_interpret(), private_apis_for("interpreting kernels"):
-            compat.interpret(function, programs, signature, arguments, variant.wide)
+            interpret(function, programs, signature, arguments, variant.wide)
 
     return launch

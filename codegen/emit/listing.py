@@ -8,8 +8,9 @@ from typing import Any
 import sympy
 
 from fxpasses.codegen.ir.launch import Launch, Pointer
-from fxpasses.codegen.ir.program import Buffer, Program, View, map_leaves
+from fxpasses.codegen.ir.program import Buffer, Program, View
 from fxpasses.codegen.ir.sizes import show
+from fxpasses.ops.nests import map_leaves
 
 
 class _Text(str):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from fxpasses.codegen.ir.index import Axis, Index, weighted_sum
 from fxpasses.codegen.ir.node import Node, walk
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, product
 from fxpasses.codegen.ir.values import TRUE, Dot, Load, Reduce, Scan, Value
+from fxpasses.ops.nests import leaves
 
 Role = Literal["input", "output", "scratch", "result"]
 
@@ -169,24 +170,6 @@ def loop_nest(store: Store, axes: Sequence[Axis], ops: Sequence[str]) -> Kernel:
     """A kernel of one store, with its axes in the order in which the store runs through memory."""
     ordered = sorted(axes, key=lambda axis: -abs(hint(store.index.stride(axis))) or -float("inf"))
     return Kernel(tuple(ordered), (store,), tuple(dict.fromkeys(ops)))
-
-
-def leaves(tree: Any) -> Iterator[Any]:
-    """The items of nested lists, tuples and dicts."""
-    if isinstance(tree, list | tuple | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item)
-    else:
-        yield tree
-
-
-def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: map_leaves(change, item) for key, item in tree.items()}
-    if isinstance(tree, list | tuple):
-        items = [map_leaves(change, item) for item in tree]
-        return items if isinstance(tree, list) else tuple(items)
-    return change(tree)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,9 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 import sympy
+import torch
 
-from fxpasses.codegen import compat
+from fxpasses.compat.symbolic_sizes import expression_and_hints, floor_div, is_symbolic, python_source
 
 Size: TypeAlias = int | sympy.Expr
 
@@ -24,9 +25,9 @@ def size_of(value: Any) -> Size:
 
     A symbol's name ends in the value it had when traced, so that heuristics need no table of hints.
     """
-    if not compat.is_symbolic(value):
+    if not is_symbolic(value):
         return value
-    expression, hints = compat.expression_and_hints(value)
+    expression, hints = expression_and_hints(value)
     renamed = {
         symbol: sympy.Symbol(f"{symbol.name}{_HINT_MARK}{traced}".replace("-", "minus"), **symbol.assumptions0)
         for symbol, traced in hints.items()
@@ -81,12 +82,12 @@ TRACED: Mapping[str, int] = _Traced()  # every symbol's value when it was traced
 
 def evaluate(size: Any, symbols: Mapping[str, int]) -> Any:
     """The value of a size, or of any other symbolic number, given its symbols' values by name."""
-    return eval(_compiled(size), compat.PRINTER_GLOBALS, symbols) if isinstance(size, sympy.Basic) else size
+    return eval(_compiled(size), {"math": math, "torch": torch}, symbols) if isinstance(size, sympy.Basic) else size
 
 
 @lru_cache(maxsize=1 << 14)
 def _compiled(size: sympy.Basic) -> Any:
-    return compile(compat.python_source(size), "<size>", "eval")
+    return compile(python_source(size), "<size>", "eval")
 
 
 def show(size: Size) -> str:
@@ -140,7 +141,7 @@ def ceil_div(size: Size, divisor: int) -> Size:
     exact = quotient(size, divisor)
     if exact is not None:
         return exact
-    return -(-size // divisor) if type(size) is int else compat.floor_div(size + divisor - 1, divisor)
+    return -(-size // divisor) if type(size) is int else floor_div(size + divisor - 1, divisor)
 
 
 def factor(size: sympy.Expr) -> tuple[int, sympy.Expr]:

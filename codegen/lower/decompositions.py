@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fxpasses.codegen import compat
 from fxpasses.codegen.ir.values import INTEGERS
 from fxpasses.codegen.lower import strides
-from fxpasses.codegen.lower.graph import is_view
 from fxpasses.codegen.lower.rules import RULES, aten
+from fxpasses.compat.eager_rules import torch_decompositions
+from fxpasses.compat.operators import OpOverload
+from fxpasses.ops.facts import is_view_op
+from fxpasses.ops.names import every_overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,7 +29,7 @@ tril_indices triu_indices ldexp""".split()
 # Rewriting these would lose a fast kernel, eager's random numbers, eager's error checks or eager's accuracy.
 _KEPT_WHOLE = ("scaled_dot_product", "bernoulli", "max_unpool", "isin", "_euclidean_dist", "special_log_ndtr")
 
-_USERS: dict[compat.OpOverload, Callable[..., Any]] = {}
+_USERS: dict[OpOverload, Callable[..., Any]] = {}
 
 
 def register_decomposition(op: Any) -> Callable[[Function], Function]:
@@ -35,7 +37,7 @@ def register_decomposition(op: Any) -> Callable[[Function], Function]:
 
     `op` is an overload, a packet or a `torch.library.custom_op`. An op that is named as a cut stays whole.
     """
-    overloads = compat.overloads(op)
+    overloads = every_overload(op)
     if not overloads:
         raise TypeError(f"register_decomposition needs an op, such as torch.ops.mylib.scale, and got {op!r}")
 
@@ -46,21 +48,21 @@ def register_decomposition(op: Any) -> Callable[[Function], Function]:
     return register
 
 
-def user_decompositions() -> dict[compat.OpOverload, Callable[..., Any]]:
+def user_decompositions() -> dict[OpOverload, Callable[..., Any]]:
     return dict(_USERS)
 
 
-def decompositions() -> dict[compat.OpOverload, Callable[..., Any]]:
+def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     return _built_in() | _USERS
 
 
 @cache
-def _built_in() -> dict[compat.OpOverload, Callable[..., Any]]:
-    table = compat.torch_decompositions(getattr(aten, name) for name in _BEYOND_THE_CORE if hasattr(aten, name))
+def _built_in() -> dict[OpOverload, Callable[..., Any]]:
+    table = torch_decompositions(getattr(aten, name) for name in _BEYOND_THE_CORE if hasattr(aten, name))
     table = {
         op: rewrite
         for op, rewrite in table.items()
-        if op not in RULES and not is_view(op) and not any(word in str(op) for word in _KEPT_WHOLE)
+        if op not in RULES and not is_view_op(op) and not any(word in str(op) for word in _KEPT_WHOLE)
     }
     table |= strides.repairs(table)
     ramps = (op for op in table if op.overloadpacket in (aten.linspace, aten.logspace))

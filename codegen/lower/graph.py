@@ -11,16 +11,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.codegen import compat
 from fxpasses.codegen.errors import CompileError
-from fxpasses.codegen.ir.program import Buffer, Call, Program, Role, View, is_disjoint, leaves, map_leaves, span
+from fxpasses.codegen.ir.program import Buffer, Call, Program, Role, View, is_disjoint, span
 from fxpasses.codegen.ir.sizes import distance_of, hint, normal, quotient, size_of
 from fxpasses.codegen.ir.values import DTYPES
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import RULES, aten
 from fxpasses.codegen.target import Target
+from fxpasses.compat.operators import OpOverload
+from fxpasses.compat.symbolic_sizes import floor_div, is_symbolic
+from fxpasses.compat.tensor_internals import storage_id
+from fxpasses.ops.facts import OpCall, is_builtin, is_view_op, op_facts
+from fxpasses.ops.names import op_name
+from fxpasses.ops.nests import leaves, map_leaves
 
-_UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
 _SCATTERS = {
     *(aten.index_put.default, aten._unsafe_index_put.default, aten.index_add.default, aten.index_copy.default),
     *(aten.scatter.src, aten.scatter.value, aten.scatter_add.default),
@@ -39,12 +43,6 @@ def lower(graph: fx.Graph, target: Target, deterministic: bool) -> Program:
     return Program(tuple(lowering.inputs), lowering.outputs, tuple(lowering.builder.steps))
 
 
-def is_view(op: Any) -> bool:
-    return isinstance(op, compat.OpOverload) and (
-        op in _UNDECLARED_VIEWS or (op.is_view and op.namespace in ("aten", "prims"))
-    )
-
-
 class _Lowering:
     def __init__(self, graph: fx.Graph, builder: Builder) -> None:
         self.builder = builder
@@ -58,7 +56,7 @@ class _Lowering:
     def visit(self, node: fx.Node) -> None:
         fake = node.meta.get("val")
         args, kwargs = map_leaves(self.argument, (node.args, dict(node.kwargs)))
-        self.builder.begin(node.name, compat.op_name(node.target))
+        self.builder.begin(node.name, _short_name(node.target))
         value: Any
         if node.op == "output":
             self.outputs = self.finish(list(leaves(args)))
@@ -68,9 +66,9 @@ class _Lowering:
             self.inputs.append(value if isinstance(value, View) else None)
         elif node.target is operator.getitem:
             value = args[0][args[1]]
-        elif compat.is_symbolic(fake) or isinstance(fake, int | float):
+        elif is_symbolic(fake) or isinstance(fake, int | float):
             value = size_of(fake)
-        elif is_view(node.target):
+        elif is_view_op(node.target):
             source = node.all_input_nodes[0].meta["val"]
             value = map_leaves(lambda result: self.view(args[0], source, result), fake)
         else:
@@ -97,7 +95,7 @@ class _Lowering:
 
     def input(self, fake: torch.Tensor) -> View:
         view = self.fresh(fake, "input")
-        first = self.first_input.setdefault(compat.storage_id(fake), view.buffer)
+        first = self.first_input.setdefault(storage_id(fake), view.buffer)
         view.buffer.alias_of = None if first is view.buffer else first
         return view
 
@@ -108,18 +106,18 @@ class _Lowering:
         distance = partial(distance_of, sizes=self.whole_sizes.get(base.buffer, ()))
         start = normal((base.offset - distance(source.storage_offset())) * base.dtype.itemsize)
         whole = quotient(start, fake.dtype.itemsize)
-        shift = compat.floor_div(start, fake.dtype.itemsize) if whole is None else whole
+        shift = floor_div(start, fake.dtype.itemsize) if whole is None else whole
         offset = normal(shift + distance(fake.storage_offset()))
         sizes, strides = _sizes(fake.shape), tuple(map(distance, fake.stride()))
         return View(base.buffer, fake.dtype, sizes, strides, offset, fake.is_conj(), fake.is_neg())
 
     def by_rule(self, node: fx.Node, fake: Any, args: Any, kwargs: Any) -> Any:
-        rule = RULES.get(node.target) if isinstance(node.target, compat.OpOverload) else None
+        rule = RULES.get(node.target) if isinstance(node.target, OpOverload) else None
         if rule is None:
             return NotImplemented
         if node.target is aten.as_strided_scatter.default:
             args, kwargs = _with_relative_offset(node, args, kwargs), {}
-        in_place = compat.schema(node.target).is_mutable  # type: ignore[arg-type]
+        in_place = bool(op_facts(node.target).written)
         out = args[0] if in_place else map_leaves(lambda result: self.fresh(result, "scratch"), fake)
         given = list(leaves((args, kwargs)))
         views = [view for view in (*given, *leaves(out)) if isinstance(view, View)]
@@ -140,39 +138,39 @@ class _Lowering:
         if node.target not in _SCATTERS:
             return False
         source, base = node.all_input_nodes[0], args[0]
-        made_here = source.target in RULES and not compat.schema(source.target).is_mutable  # type: ignore[arg-type]
+        made_here = source.target in RULES and not op_facts(source.target).written
         alone = made_here and self.readers[source] == 1 and base.buffer.role == "scratch"
         return alone and not self.builder.is_pending(base) and replace(base, buffer=out.buffer) == out
 
     def library_call(self, node: fx.Node, fake: Any, args: Any, kwargs: Any) -> Any:
         target = node.target
         given = [view for view in leaves((args, kwargs)) if isinstance(view, View)]
-        mutated = _mutated_arguments(target, args, kwargs)
+        call = OpCall(target, args, kwargs) if isinstance(target, OpOverload) else None
+        # A user's Triton kernel may write any tensor that it is given.
+        mutated = [view for view in leaves(call.written()) if isinstance(view, View)] if call else given
         for view in given:
             self.builder.store(view)
         for view in mutated:
             self.builder.prepare_write(view)
         aliases = {
-            compat.storage_id(source.meta["val"]): source
+            storage_id(source.meta["val"]): source
             for source in node.all_input_nodes
-            if isinstance(source.meta.get("val"), torch.Tensor) and _may_return_an_argument(target)
+            if isinstance(source.meta.get("val"), torch.Tensor) and call and call.facts.aliased
         }
         allocated: list[View | None] = []
 
         def result(fake: Any) -> Any:
-            source = aliases.get(compat.storage_id(fake)) if isinstance(fake, torch.Tensor) else None
+            source = aliases.get(storage_id(fake)) if isinstance(fake, torch.Tensor) else None
             allocated.append(None if source else self.fresh(fake, "result"))
             if source:
                 return self.view(self.values[source], source.meta["val"], fake)
             return allocated[-1] or size_of(fake)
 
         value = map_leaves(result, fake)
-        opaque = getattr(target, "namespace", None) not in ("aten", "prims")
-        seeded = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
-        random = seeded and _by_name(target, args, kwargs).get("dropout_p") != 0
+        opaque, random = not is_builtin(target), call is not None and call.draws()
         written = tuple(view.buffer for view in mutated)
         self.builder.steps.append(
-            Call(compat.op_name(target), target, args, kwargs, tuple(allocated), written, opaque, random)
+            Call(_short_name(target), target, args, kwargs, tuple(allocated), written, opaque, random)
         )
         return value
 
@@ -210,7 +208,7 @@ class _Lowering:
 
 def _with_relative_offset(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, ...]:
     """The op counts its offset from the start of the base's storage, of which a View knows nothing."""
-    *others, offset = _by_name(node.target, args, kwargs).values()
+    *others, offset = OpCall(aten.as_strided_scatter.default, args, kwargs).by_name().values()
     start = size_of(node.all_input_nodes[0].meta["val"].storage_offset())
     return *others, 0 if offset is None else normal(offset - start)
 
@@ -225,20 +223,20 @@ def _count_readers(graph: fx.Graph) -> tuple[Counter[fx.Node], set[fx.Node]]:
     stored: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         for user in node.users:
-            if is_view(user.target) or (user.target is operator.getitem and is_view(node.target)):
+            if is_view_op(user.target) or (user.target is operator.getitem and is_view_op(node.target)):
                 readers[node] += readers[user]
                 if user in stored and _numel(user) >= _numel(node):
                     stored.add(node)
-            elif not compat.is_symbolic(user.meta.get("val")):
+            elif not is_symbolic(user.meta.get("val")):
                 readers[node] += 1
                 if user.target not in RULES and user.target is not operator.getitem:
                     stored.add(node)
     # A view is stored by way of its base, and only if it covers all of it.
-    return readers, {node for node in stored if not is_view(node.target) and not _is_item_of_view(node)}
+    return readers, {node for node in stored if not is_view_op(node.target) and not _is_item_of_view(node)}
 
 
 def _is_item_of_view(node: fx.Node) -> bool:
-    return node.target is operator.getitem and is_view(node.all_input_nodes[0].target)
+    return node.target is operator.getitem and is_view_op(node.all_input_nodes[0].target)
 
 
 def _numel(node: fx.Node) -> int:
@@ -246,22 +244,5 @@ def _numel(node: fx.Node) -> int:
     return hint(size_of(fake.numel())) if isinstance(fake, torch.Tensor) else 0
 
 
-def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    declared = compat.schema(op).arguments
-    defaults = {argument.name: argument.default_value for argument in declared}
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
-
-
-def _mutated_arguments(target: Any, args: Any, kwargs: Any) -> list[View]:
-    if isinstance(target, compat.OpOverload):
-        given = _by_name(target, args, kwargs)
-        values = [
-            given[a.name] for a in compat.schema(target).arguments if a.alias_info is not None and a.alias_info.is_write
-        ]
-    else:
-        values = [args, kwargs]  # a user's Triton kernel may write any tensor that it is given
-    return [view for view in leaves(values) if isinstance(view, View)]
-
-
-def _may_return_an_argument(target: Any) -> bool:
-    return isinstance(target, compat.OpOverload) and any(r.alias_info for r in compat.schema(target).returns)
+def _short_name(target: Any) -> str:
+    return op_name(target) if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))

@@ -14,12 +14,12 @@ from typing import Any
 import sympy
 import torch
 
-from fxpasses.codegen import compat
 from fxpasses.codegen.ir.index import Index
 from fxpasses.codegen.ir.program import View
 from fxpasses.codegen.ir.values import Const, Value, apply, cast, const, where, wide
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import aten, broadcast, number, rule
+from fxpasses.compat.eager_rules import common_dtype
 
 INF = float("inf")
 
@@ -239,7 +239,7 @@ def _times_reciprocal(a: Value, b: Value, rounding_mode: None = None) -> Value:
 
 
 def _predicate(function: Callable[..., Value], builder: Builder, out: View, *args: Any) -> View:
-    dtype = compat.common_dtype(*map(_stand_in, args))
+    dtype = common_dtype(*map(_stand_in, args))
     return builder.define(out, lambda at: function(*(_operand(builder, arg, at, dtype, exact=True) for arg in args)))
 
 

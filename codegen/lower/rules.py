@@ -13,15 +13,16 @@ from typing import Any, TypeVar
 import sympy
 import torch
 
-from fxpasses.codegen import compat
 from fxpasses.codegen.ir.index import Index, constant
 from fxpasses.codegen.ir.program import View
 from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.values import Scalar, Value, cast, const
+from fxpasses.compat.operators import OpOverload, schema
+from fxpasses.ops.names import every_overload
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-RULES: dict[compat.OpOverload, Callable[..., Any]] = {}
+RULES: dict[OpOverload, Callable[..., Any]] = {}
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -31,8 +32,8 @@ def rule(*ops: Any) -> Callable[[Rule], Rule]:
 
     def register(function: Rule) -> Rule:
         for op in ops:
-            for overload in compat.overloads(op):
-                if not any(argument.is_out for argument in compat.schema(overload).arguments):
+            for overload in every_overload(op):
+                if not any(argument.is_out for argument in schema(overload).arguments):
                     RULES[overload] = function
         return function
 

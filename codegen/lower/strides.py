@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpasses.codegen import compat
-from fxpasses.codegen.ir.program import is_disjoint, map_leaves, span
+from fxpasses.codegen.ir.program import is_disjoint, span
 from fxpasses.codegen.ir.sizes import hint, size_of
 from fxpasses.codegen.lower.rules import aten
+from fxpasses.compat.eager_rules import elementwise_order, is_contiguous_or_false, suggest_memory_format
+from fxpasses.compat.fake_tensors import real_tensors
+from fxpasses.ops.nests import map_leaves
 
 # From an op's positional arguments and its result, the result's dimensions from outermost in memory to innermost.
 Order = Callable[[Sequence[Any], Tensor], Sequence[int] | None]
@@ -26,7 +28,7 @@ _REPAIRING: ContextVar[Any] = ContextVar("repairing", default=None)
 
 def _as_the_operands(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
     operands = [arg.expand(result.shape) for arg in args if isinstance(arg, Tensor) and arg.dim()]
-    return compat.elementwise_order(operands) if operands else None
+    return elementwise_order(operands) if operands else None
 
 
 def _as_the_first(args: Sequence[Any], result: Tensor) -> Sequence[int] | None:
@@ -46,7 +48,7 @@ def _row_major(args: Sequence[Any], result: Tensor) -> Sequence[int]:
 
 def _as_an_image(args: Sequence[Any], result: Tensor) -> Sequence[int]:
     """Only the CPU's kernels for these ops have a channels-last form."""
-    channels_last = result.is_cpu and compat.suggest_memory_format(args[0]) != torch.contiguous_format
+    channels_last = result.is_cpu and suggest_memory_format(args[0]) != torch.contiguous_format
     return [0, *range(2, result.dim()), 1] if channels_last else range(result.dim())
 
 
@@ -65,7 +67,7 @@ def _as_observed(op: Any, args: Sequence[Any], result: Tensor) -> Sequence[int] 
     traced = map_leaves(lambda n: hint(size_of(n)), (args[0].shape, args[0].stride(), args[1:]))
     if 0 in traced[0] or result.is_meta or not torch.get_device_module(result.device).is_available():
         return None  # a size that depends on the data counts as 0
-    with compat.real_tensors(), torch.no_grad():
+    with real_tensors(), torch.no_grad():
         blank = torch.zeros(span(*traced[:2]), dtype=args[0].dtype, device=result.device)
         strides = op(blank.as_strided(*traced[:2]), *traced[2]).stride()
     return sorted(range(result.dim()), key=lambda dim: -strides[dim])
@@ -125,7 +127,7 @@ def _laid_out(order: Order, compute: Callable[..., Any], *args: Any, **kwargs: A
         _REPAIRING.reset(token)
     first = results if isinstance(results, Tensor) else results[0]
     dims = order(args, first)
-    if dims is None or compat.is_contiguous_or_false(in_order := first.permute(list(dims))):
+    if dims is None or is_contiguous_or_false(in_order := first.permute(list(dims))):
         return results
     first = in_order.contiguous().permute([dims.index(dim) for dim in range(first.dim())])
     return first if isinstance(results, Tensor) else (first, *results[1:])

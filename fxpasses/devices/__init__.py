@@ -8,7 +8,7 @@ import torch
 
 from fxpasses.codegen.compiler import Binary, Variant, compile_binary, interpreted
 from fxpasses.codegen.ir.launch import Source
-from fxpasses.devices import compat
+from fxpasses.compat.device_state import privateuse1_name
 from fxpasses.devices.base import BrokenCapture, DeviceBackend, Graph, KernelTask, Recorder
 from fxpasses.devices.cpu import CpuBackend, InterpreterBackend
 from fxpasses.devices.cuda import CudaBackend
@@ -47,7 +47,7 @@ def register_device(device_type: str, backend: DeviceBackend) -> None:
 
 def backend_for(device: torch.device) -> DeviceBackend:
     names = [device.type]
-    if device.type == compat.privateuse1_name():
+    if device.type == privateuse1_name():
         names += ["privateuse1", "privateuseone"]
     for name in names:
         if name in _BACKENDS:

@@ -13,10 +13,10 @@ import torch
 
 from fxpasses.codegen.compiler import Variant, interpreted
 from fxpasses.codegen.ir.launch import Source
-from fxpasses.codegen.ir.program import map_leaves
 from fxpasses.codegen.target import Target
-from fxpasses.devices import compat
+from fxpasses.compat.tensor_internals import borrow
 from fxpasses.devices.base import DeviceBackend, Graph, KernelTask, Recorder
+from fxpasses.ops.nests import map_leaves
 
 
 class CpuBackend(DeviceBackend):
@@ -85,7 +85,7 @@ class _HostGraph:
 
     def call(self, function: Callable[..., Any], arguments: Any, after: Sequence[Any]) -> tuple[Any, Any]:
         results = function(*arguments)
-        borrowed = map_leaves(lambda x: compat.borrow(x) if isinstance(x, torch.Tensor) else x, arguments)
+        borrowed = map_leaves(lambda x: borrow(x) if isinstance(x, torch.Tensor) else x, arguments)
 
         def again() -> None:
             for recorded, new in zip(results, function(*borrowed), strict=True):

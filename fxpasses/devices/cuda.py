@@ -15,7 +15,9 @@ import torch
 from fxpasses.codegen.compiler import Binary, Variant, compile_binary
 from fxpasses.codegen.ir.launch import Source
 from fxpasses.codegen.target import Target
-from fxpasses.devices import compat, cuda_driver, cuda_graphs
+from fxpasses.compat.device_state import current_cuda_device, raw_cuda_stream
+from fxpasses.compat.operators import argument_names
+from fxpasses.devices import cuda_driver, cuda_graphs
 from fxpasses.devices.base import DeviceBackend, Graph, KernelTask, Recorder
 from fxpasses.errors import DeviceError
 
@@ -54,13 +56,13 @@ class CudaBackend(DeviceBackend):
         return partial(_with_seed_where_it_is_read, op) if any(op is each.default for each in backwards) else None
 
     def switch_to(self, device: torch.device) -> AbstractContextManager[Any] | None:
-        return None if compat.current_cuda_device() == device.index else torch.cuda.device(device)
+        return None if current_cuda_device() == device.index else torch.cuda.device(device)
 
     def stream(self, device: torch.device) -> int:
         if not self.thread.__dict__:
             cuda_driver.bind_context(device.index)
             self.thread.has_context = True
-        return compat.raw_cuda_stream(device.index)
+        return raw_cuda_stream(device.index)
 
     def is_capturing(self, device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
@@ -103,7 +105,7 @@ class CudaBackend(DeviceBackend):
 
 def _with_seed_where_it_is_read(op: Any, *args: Any, **kwargs: Any) -> Any:
     """These ops read dropout's seed on the device during a capture, and on the host otherwise."""
-    named = dict(zip(compat.argument_names(op), args, strict=False)) | kwargs
+    named = dict(zip(argument_names(op), args, strict=False)) | kwargs
     if named["dropout_p"] and not torch.cuda.is_current_stream_capturing():
         named |= {name: named[name].cpu() for name in ("philox_seed", "philox_offset")}
     return op(**named)

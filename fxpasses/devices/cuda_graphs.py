@@ -15,7 +15,9 @@ from typing import Any
 
 import torch
 
-from fxpasses.devices import compat, cuda_driver
+from fxpasses.compat.cuda_pools import allocating_in, allocator_must_know_of_captures, hold_pool, release_pool
+from fxpasses.compat.device_state import raw_cuda_stream
+from fxpasses.devices import cuda_driver
 from fxpasses.devices.base import BrokenCapture, Graph, KernelTask
 from fxpasses.errors import DeviceError
 
@@ -29,7 +31,7 @@ class Pool:
     def __init__(self, index: int, stream: int, reserve: int = 0) -> None:
         self.id, self.reserve = torch.cuda.graph_pool_handle(), reserve
         self.first_graph: torch.cuda.CUDAGraph | None = None  # torch cannot use a pool again once its graphs are gone
-        compat.hold_pool(index, self.id)
+        hold_pool(index, self.id)
         weakref.finalize(self, _retire, index, stream, self.id).atexit = False
 
 
@@ -42,7 +44,7 @@ def _retire(*pool: Any) -> None:
             with torch.cuda.device(index):
                 cuda_driver.bind_context(index)
                 if cuda_driver.drain(stream):
-                    compat.release_pool(index, pool_id)
+                    release_pool(index, pool_id)
                 else:
                     _RETIRED.append((index, stream, pool_id))
 
@@ -55,7 +57,7 @@ def _capture_stream(index: int, caller: int) -> tuple[torch.cuda.Stream, Pool]:
 
 def _settle_blas_workspace(device: torch.device, pool: Pool) -> None:
     """Puts the current stream's workspace in a pool that is never freed, since graphs will hold its address."""
-    with compat.allocating_in(device.index, pool.id):
+    with allocating_in(device.index, pool.id):
         square = torch.empty(16, 16, dtype=torch.float16, device=device)
         torch.addmm(square[0], square, square)
 
@@ -82,16 +84,16 @@ class _Recorder:
         self, device: torch.device, stream: int, pool: Pool, calls: Sequence[Any], contexts: ExitStack
     ) -> None:
         self.device, self.caller, self.pool, self.contexts = device, stream, pool, contexts
-        self.stream = compat.raw_cuda_stream(device.index)
+        self.stream = raw_cuda_stream(device.index)
         self.may_draw = any(call.random or call.opaque for call in calls)
-        through_torch = self.may_draw or (calls and compat.allocator_must_know_of_captures())
+        through_torch = self.may_draw or (calls and allocator_must_know_of_captures())
         self.torch_graph = torch.cuda.CUDAGraph(keep_graph=True) if through_torch else None
         self.failed_to_end = False
         self.loose_ends: dict[int, None] = {}
 
     def begin(self) -> None:
         if self.torch_graph is None:
-            self.contexts.enter_context(compat.allocating_in(self.device.index, self.pool.id))
+            self.contexts.enter_context(allocating_in(self.device.index, self.pool.id))
             cuda_driver.begin_capture(self.stream)
         else:
             with torch.inference_mode(False):

@@ -1,7 +1,6 @@
-"""From Dynamo's graph to clean ATen graphs: `trace` runs AOTAutograd, and `simplify` tidies what it gives."""
+"""Tracing only: Dynamo's graph in, ATen graphs out."""
 
 from fxpasses.frontend.graph_cache import GraphCache
-from fxpasses.frontend.passes import simplify
 from fxpasses.frontend.tracing import AtenGraph, trace
 
-__all__ = ["AtenGraph", "GraphCache", "simplify", "trace"]
+__all__ = ["AtenGraph", "GraphCache", "trace"]

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpasses.frontend import compat
-from fxpasses.frontend.nodes import aten
+from fxpasses.compat.eager_rules import suggest_memory_format
+from fxpasses.compat.interception import call_native, intercepted
+from fxpasses.compat.operators import OpOverload
+from fxpasses.graphs.nodes import aten
 
 Traced = Callable[..., Tensor]
 
@@ -36,12 +38,12 @@ def _one_hot(traced: Traced, x: Tensor, num_classes: int = -1) -> Tensor:
 
 def _upsample(traced: Traced, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Eager keeps channels last. Tracing does not for some volumes, nor for an image of few channels on a GPU."""
-    return traced(x, *args, **kwargs).contiguous(memory_format=compat.suggest_memory_format(x))
+    return traced(x, *args, **kwargs).contiguous(memory_format=suggest_memory_format(x))
 
 
-def _resize(op: compat.OpOverload, traced: Traced, x: Tensor, *args: Any) -> Tensor:
+def _resize(op: OpOverload, traced: Traced, x: Tensor, *args: Any) -> Tensor:
     """Eager resizes an image of bytes in fixed point, one dimension after the other."""
-    return _upsample(traced, x, *args) if x.is_floating_point() else compat.call_native(op, x, *args)
+    return _upsample(traced, x, *args) if x.is_floating_point() else call_native(op, x, *args)
 
 
 def _max_pool1d(traced: Traced, x: Tensor, *args: Any) -> Tensor:
@@ -58,7 +60,7 @@ def _wants_gradient(x: Tensor) -> bool:
     return x.requires_grad and torch.is_grad_enabled()
 
 
-_REPAIRS: dict[compat.OpOverload, Traced] = {
+_REPAIRS: dict[OpOverload, Traced] = {
     aten.dropout.default: _dropout,
     aten.one_hot.default: _one_hot,
     aten.max_pool1d.default: _max_pool1d,
@@ -76,5 +78,5 @@ _REPAIRS |= {op: partial(_resize, op) for op in (aten.upsample_bilinear2d.vec, a
 def as_in_eager() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for op, repair in _REPAIRS.items():
-            stack.enter_context(compat.intercepted(op, repair))
+            stack.enter_context(intercepted(op, repair))
         yield

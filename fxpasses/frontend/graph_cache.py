@@ -17,8 +17,14 @@ import torch
 from torch import Tensor, fx
 
 from fxpasses.cache import Store, digest
-from fxpasses.frontend import compat, nodes
-from fxpasses.frontend.compat import OpOverload
+from fxpasses.compat.aot_cache import is_described_by_its_code
+from fxpasses.compat.aot_metadata import mutates_inputs, tracing_settings
+from fxpasses.compat.fake_tensors import FakeTensor, real_tensors
+from fxpasses.compat.higher_order_ops import effect_of, triton_kernel_wrapper_functional, triton_kernel_wrapper_mutation
+from fxpasses.compat.operators import OpOverload, OpOverloadPacket, has_autocast_rule, is_inlined, is_triton_op, schema
+from fxpasses.compat.pytrees import tree_leaves
+from fxpasses.graphs import nodes
+from fxpasses.ops.facts import is_builtin
 
 log = logging.getLogger("fxpasses.cache")
 
@@ -49,13 +55,13 @@ class TraceEntries:
     def inspect(self, gm: fx.GraphModule) -> None:
         """Refuse to store an ATen graph that holds more than the key has seen."""
         # Tracing guards on whether such inputs overlap, and a loaded entry would not.
-        if self.inputs_alias and compat.mutates_inputs():
+        if self.inputs_alias and mutates_inputs():
             self.storable = False
         for module in nodes.graphs_of(gm):
             for op in map(nodes.called_op, module.graph.nodes):
-                unseen = isinstance(op, OpOverload) and not nodes.is_builtin(op) and op not in self.keyed_ops
+                unseen = isinstance(op, OpOverload) and not is_builtin(op) and op not in self.keyed_ops
                 # A user's Triton kernel is an index into a table of this process.
-                if unseen or op in (compat.triton_kernel_wrapper_functional, compat.triton_kernel_wrapper_mutation):
+                if unseen or op in (triton_kernel_wrapper_functional, triton_kernel_wrapper_mutation):
                     log.debug("not storing the trace: it calls %s", op)
                     self.storable = False
 
@@ -63,7 +69,7 @@ class TraceEntries:
         try:
             for guards, data in self._variants().items():
                 if holds(guards):
-                    with compat.real_tensors():
+                    with real_tensors():
                         self.loaded, (entry, self.notes) = map(pickle.loads, data)
                     return entry, self.loaded
         except Exception as error:  # The bytes passed their checksum, so this is a bug, and torch would hide it.
@@ -73,7 +79,7 @@ class TraceEntries:
     def save(self, guards: str | None, entry: Any, compiled: list[Any]) -> None:
         if not self.storable:
             return
-        with compat.real_tensors():
+        with real_tensors():
             data = _pickled(compiled, (pickle.PicklingError,)), _pickled((entry, self.notes), _ANY_REFUSAL)
         if None in data:
             return
@@ -97,7 +103,7 @@ def entries_for(
     cache: GraphCache, gm: fx.GraphModule, inputs: Sequence[Any], decompositions: Mapping[Any, Any], *extra: object
 ) -> TraceEntries | None:
     """Where the traces of Dynamo's graph `gm` are kept, or None if no key could tell when they are stale."""
-    settings, keyed_ops = compat.tracing_settings(), set()
+    settings, keyed_ops = tracing_settings(), set()
     # Dynamo's fake inputs have the symbolic sizes. The placeholders of a part of its graph may lack them.
     fakes = [node.meta.get("example_value", x) for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs)]
     first_seen: dict[int, int] = {}
@@ -108,7 +114,7 @@ def entries_for(
             raise _NoKey("a setting of torch's is a function")
         parts += map(_describe, (*fakes, *gm.parameters(), *gm.buffers()))
         for module in nodes.graphs_of(gm):
-            if not compat.is_described_by_its_code(module):
+            if not is_described_by_its_code(module):
                 raise _NoKey("it calls a function whose body is not in the graph")
             parts.append(module.code)
             for node in module.graph.nodes:
@@ -135,30 +141,30 @@ def _constant_parts(module: fx.GraphModule, node: fx.Node) -> list[object]:
         return []
     if type(constant) is not Tensor or constant.layout != torch.strided or constant.is_meta:
         raise _NoKey(f"it holds a constant {type(constant).__name__}")
-    with compat.real_tensors():
+    with real_tensors():
         flat = torch.empty(constant.numel(), dtype=constant.dtype, device="cpu").copy_(constant.detach().flatten())
         return [_describe(constant), flat.view(torch.uint8).numpy().tobytes()]
 
 
 def _custom_op_parts(op: OpOverload, node: fx.Node, decompositions: Mapping[Any, Any]) -> list[object]:
-    results = compat.tree_leaves(node.meta.get("example_value"))
-    inlined = compat.is_composite(op) or compat.is_triton_op(op) or op in decompositions
-    if inlined or compat.has_autocast_rule(op) or any(getattr(result, "requires_grad", False) for result in results):
+    results = tree_leaves(node.meta.get("example_value"))
+    inlined = is_inlined(op) or is_triton_op(op) or op in decompositions
+    if inlined or has_autocast_rule(op) or any(getattr(result, "requires_grad", False) for result in results):
         raise _NoKey(f"tracing runs the body, autocast rule or autograd formula of {op}")
     # Dynamo has just run the fake implementation, so that is keyed by what it returned.
-    return [str(compat.schema(op)), sorted(map(str, op.tags)), compat.effect_of(op), *map(_describe, results)]
+    return [str(schema(op)), sorted(map(str, op.tags)), effect_of(op), *map(_describe, results)]
 
 
 def _custom_ops(target: Any) -> list[OpOverload]:
-    if isinstance(target, compat.OpOverloadPacket):
+    if isinstance(target, OpOverloadPacket):
         return [op for name in target.overloads() for op in _custom_ops(getattr(target, name))]
-    return [target] if isinstance(target, OpOverload) and not nodes.is_builtin(target) else []
+    return [target] if isinstance(target, OpOverload) and not is_builtin(target) else []
 
 
 def _describe(x: Any) -> object:
     if x is None or isinstance(x, (int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)):
         return x
-    if type(x) not in (Tensor, torch.nn.Parameter, compat.FakeTensor) or x.layout != torch.strided:
+    if type(x) not in (Tensor, torch.nn.Parameter, FakeTensor) or x.layout != torch.strided:
         raise _NoKey(f"it handles a {type(x).__name__} that is not a plain strided tensor")
     flags = x.requires_grad, x.is_leaf, x.is_conj(), x.is_neg()
     return x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), flags

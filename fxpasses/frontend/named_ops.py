@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from fxpasses.compat.aot_metadata import autocast_dtypes
+from fxpasses.compat.interception import beneath_tracing, intercepted, kept_alive
+from fxpasses.compat.joint_graph import in_backward, min_cut_partition, must_recompute, pin_to_its_pass
+from fxpasses.compat.operators import OpOverload, is_inlined, schema
+from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.errors import OpNameError
-from fxpasses.frontend import compat, nodes
-from fxpasses.frontend.compat import OpOverload
 from fxpasses.frontend.saved import bases_of, copy_overwritten
-
-if TYPE_CHECKING:
-    from fxpasses.partition import CutSet
+from fxpasses.graphs import nodes
+from fxpasses.graphs.editing import NodeBuilder, replace
+from fxpasses.ops.cuts import CutSet
+from fxpasses.ops.facts import is_builtin, op_facts
 
 # Torch inlines a composite op wherever it meets one. An opaque op with the same schema is traced in its place.
 _library = torch.library.Library("fxpasses_whole", "FRAGMENT")
@@ -27,12 +31,12 @@ _original_of: dict[Any, OpOverload] = {}
 def protected(cuts: CutSet) -> Iterator[None]:
     """While this is active, tracing neither inlines a named op nor drops one whose result is unused."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(compat.kept_alive([*cuts.overloads, _start_of_backward]))
+        stack.enter_context(kept_alive([*cuts.overloads, _start_of_backward]))
         for op in cuts.overloads:
-            if compat.is_composite(op):
-                stack.enter_context(compat.intercepted(op, functools.partial(_keep_whole, op, stack)))
-            elif nodes.is_builtin(op) and compat.schema(op).is_mutable and not _has_named_functional_form(op, cuts):
-                stack.enter_context(compat.intercepted(op, _refuse_in_place))
+            if is_inlined(op):
+                stack.enter_context(intercepted(op, functools.partial(_keep_whole, op, stack)))
+            elif is_builtin(op) and op_facts(op).written and not _has_named_functional_form(op, cuts):
+                stack.enter_context(intercepted(op, _refuse_in_place))
         yield
 
 
@@ -45,7 +49,7 @@ def restore_composites(gm: fx.GraphModule) -> None:
                 with module.graph.inserting_before(node):
                     call = module.graph.call_function(_original_of[node.target], node.args, node.kwargs)
                 call.meta = node.meta
-                nodes.replace(node, call)
+                replace(node, call)
             else:
                 node.update_arg(0, _original_of[node.args[0]])
         if found:
@@ -56,16 +60,16 @@ def split_joint_graph(
     joint: fx.GraphModule, inputs: Any, cuts: CutSet, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Min-cut recomputation that leaves each named op in its own pass, unless the user checkpointed it."""
-    named = [node for node in joint.graph.nodes if nodes.is_named(node, cuts) and not compat.must_recompute(node)]
+    named = [node for node in joint.graph.nodes if nodes.is_named(node, cuts) and not must_recompute(node)]
     for node in named:
-        compat.pin_to_its_pass(node)
-    first = next(filter(compat.in_backward, named), None)
+        pin_to_its_pass(node)
+    first = next(filter(in_backward, named), None)
     tangents = [node for node in joint.graph.find_nodes(op="placeholder") if node.name.startswith("tangents")]
     if first is not None and tangents:
-        marker = nodes.Builder(first).add(_start_of_backward, tangents, {}, None)
+        marker = NodeBuilder(first).add(_start_of_backward, tangents, {}, None)
         marker.meta["partitioner_tag"] = first.meta["partitioner_tag"]
     revise = functools.partial(bases_of, joint=joint.graph, user_outputs=options["num_fwd_outputs"], cuts=cuts)
-    forward, backward = compat.min_cut_partition(joint, inputs, revise, **options)
+    forward, backward = min_cut_partition(joint, inputs, revise, **options)
     for marker in backward.graph.find_nodes(op="call_function", target=_start_of_backward):
         backward.graph.erase_node(marker)
         backward.recompile()
@@ -81,20 +85,20 @@ def _keep_whole(
     op: OpOverload, stack: contextlib.ExitStack, original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     # A trial on the fake tensors underneath leaves nothing in the trace.
-    with compat.beneath_tracing((args, kwargs)) as (fake_args, fake_kwargs), nodes.Recorder() as recorder:
+    with beneath_tracing((args, kwargs)) as (fake_args, fake_kwargs), nodes.OpLister() as recorder:
         result = original(*fake_args, **fake_kwargs)
     aliases = nodes.storages(result) & nodes.storages((fake_args, fake_kwargs))
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in compat.tree_leaves((args, kwargs))):
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tree_leaves((args, kwargs))):
         obstacle = "its gradient comes from the ops inside it"
-    elif compat.autocast_dtypes():
+    elif autocast_dtypes():
         obstacle = "autocast applies to the ops inside it"
     elif aliases or _may_alias(op):
         obstacle = "it may return or write its argument"
     else:
         stand_in = _stand_in(op)
-        stack.enter_context(compat.kept_alive([stand_in]))
+        stack.enter_context(kept_alive([stand_in]))
         return stand_in(*args, **kwargs)
-    names = ", ".join(dict.fromkeys(compat.schema(called).name for called in recorder.ops))
+    names = ", ".join(dict.fromkeys(schema(called).name for called in recorder.ops))
     inside = f"Name an op that it calls instead ({names}), or wrap" if names else "Wrap"
     raise OpNameError(
         f"Cannot cut at {op.name()}: torch inlines it, and it cannot be kept whole here because {obstacle}. "
@@ -103,13 +107,12 @@ def _keep_whole(
 
 
 def _may_alias(op: OpOverload) -> bool:
-    declared = any(formal.alias_info is not None for formal in compat.schema(op).returns)
-    return declared or torch.Tag.maybe_aliasing_or_mutating in op.tags
+    return bool(op_facts(op).aliased) or torch.Tag.maybe_aliasing_or_mutating in op.tags
 
 
 @functools.cache
 def _stand_in(op: OpOverload) -> OpOverload:
-    name, signature = str(op).replace(".", "_"), str(compat.schema(op))
+    name, signature = str(op).replace(".", "_"), str(schema(op))
     _library.define(name + signature[signature.index("(") :])
     _library.impl(name, op, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{_library.ns}::{name}", lambda *args, **kw: op.decompose(*args, **kw), lib=_library)
@@ -121,11 +124,11 @@ def _stand_in(op: OpOverload) -> OpOverload:
 def _has_named_functional_form(op: OpOverload, cuts: CutSet) -> bool:
     """True for `add.out` when `add` is named as a whole: tracing turns the one into the other."""
     overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
-    return any(cuts.names(other) and not compat.schema(other).is_mutable for other in overloads)
+    return any(cuts.names(other) and not op_facts(other).written for other in overloads)
 
 
 def _refuse_in_place(op: OpOverload, /, *args: Any, **kwargs: Any) -> None:
     raise OpNameError(
         f"Cannot cut at {op.name()}: tracing replaces ATen's in-place ops with their functional forms. "
-        f"Name {compat.schema(op).name.rstrip('_')} instead."
+        f"Name {schema(op).name.rstrip('_')} instead."
     )

@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxpasses.frontend import compat
-from fxpasses.frontend.views import extent
-from fxpasses.notices import runs_eagerly
-from fxpasses.partition import first_line
+from fxpasses.compat.dynamo_guards import overlapping
+from fxpasses.compat.fake_tensors import FakeTensor
+from fxpasses.compat.tensor_internals import base_of, is_transformed, storage_address
+from fxpasses.diagnostics.notices import runs_eagerly
+from fxpasses.graphs.sources import first_line
+from fxpasses.graphs.views import extent
 
 Check = Callable[[Sequence[Any]], bool]
 
@@ -45,7 +47,7 @@ def guarded(
     first, line = min(fakes), first_line(gm.graph.nodes)
 
     def call(*args: Any) -> Any:
-        is_trial = type(args[first]) is compat.FakeTensor  # by DDP's optimizer
+        is_trial = type(args[first]) is FakeTensor  # by DDP's optimizer
         if is_trial or ((not merged or all(holds(args) for holds in merged)) and are_apart(args)):
             return compiled(*args)
         runs_eagerly("overlapping_inputs", line)
@@ -55,13 +57,13 @@ def guarded(
 
 
 def _is_plain(x: Any) -> bool:
-    return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not compat.is_transformed(x)
+    return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not is_transformed(x)
 
 
 def _by_storage(tensors: Mapping[int, Tensor]) -> list[set[int]]:
     groups: dict[int, set[int]] = defaultdict(set)
     for i, tensor in tensors.items():
-        groups[compat.storage_address(tensor)].add(i)
+        groups[storage_address(tensor)].add(i)
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -69,7 +71,7 @@ def _placement(group: Set[int], inputs: Sequence[Any], fakes: Mapping[int, Tenso
     """Checks that merged inputs still share a storage, and lie in it as they did wherever the trace has no symbol."""
 
     def place(tensor: Tensor) -> list[Any]:
-        base = compat.base_of(tensor)
+        base = base_of(tensor)
         if base is None:
             return [tensor.storage_offset(), tensor.untyped_storage().nbytes()]
         return [tensor.storage_offset(), base.storage_offset(), *base.shape, *base.stride()]
@@ -79,7 +81,7 @@ def _placement(group: Set[int], inputs: Sequence[Any], fakes: Mapping[int, Tenso
 
     symbolic = {i: {k for k, n in enumerate(place(fakes[i])) if isinstance(n, torch.SymInt)} for i in group}
     traced = fixed_places(inputs)
-    return lambda args: len({compat.storage_address(args[i]) for i in group}) == 1 and fixed_places(args) == traced
+    return lambda args: len({storage_address(args[i]) for i in group}) == 1 and fixed_places(args) == traced
 
 
 def _apartness(fakes: Mapping[int, Tensor], numbers: Sequence[int], written: Set[int], merged: list[set[int]]) -> Check:
@@ -92,9 +94,9 @@ def _apartness(fakes: Mapping[int, Tensor], numbers: Sequence[int], written: Set
         if written.isdisjoint(run) or any(group.issuperset(run) for group in merged):
             return False
         tensors = [args[i] for i in run]
-        if len({(compat.storage_address(x), x.dtype) for x in tensors}) > 1:
+        if len({(storage_address(x), x.dtype) for x in tensors}) > 1:
             return True
-        return any(run[k] in written for k in compat.overlapping(tensors))  # slices of a cache may interleave
+        return any(run[k] in written for k in overlapping(tensors))  # slices of a cache may interleave
 
     def are_apart(args: Sequence[Any]) -> bool:
         places = (*map(address, pick(args)), *map(args.__getitem__, numbers))

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, fx
 
-from fxpasses.frontend import compat, nodes
-from fxpasses.frontend.nodes import aten, storages, value
-from fxpasses.frontend.views import clone_with_strides
-
-if TYPE_CHECKING:
-    from fxpasses.partition import CutSet
+from fxpasses.compat.aot_metadata import written_afterwards
+from fxpasses.compat.joint_graph import is_saved_unchecked, is_sym_node
+from fxpasses.compat.pytrees import tree_leaves
+from fxpasses.graphs import nodes
+from fxpasses.graphs.editing import NodeBuilder
+from fxpasses.graphs.nodes import aten, storages, value
+from fxpasses.graphs.views import clone_with_strides
+from fxpasses.ops.cuts import CutSet
 
 _SAVED_AS = "fxpasses_saved_as"
 
@@ -20,15 +22,15 @@ _SAVED_AS = "fxpasses_saved_as"
 def copy_overwritten(forward: fx.GraphModule, user_outputs: int) -> None:
     """Saves a copy of each input that the backward recomputes from and that the forward then writes."""
     writes = forward.graph.find_nodes(op="call_function", target=aten.copy_.default)
-    written = storages(value([[write.args[0] for write in writes], compat.written_afterwards(forward.graph)]))
+    written = storages(value([[write.args[0] for write in writes], written_afterwards(forward.graph)]))
     output = forward.graph.output_node()
-    results = list(compat.tree_leaves(output.args[0]))
+    results = list(tree_leaves(output.args[0]))
     for i, node in enumerate(results):
         if i >= user_outputs and node not in writes and storages(value(node)) & written:
             after = node.next
             while after.op == "placeholder":
                 after = after.next
-            results[i] = clone_with_strides(nodes.Builder(after, node), node)
+            results[i] = clone_with_strides(NodeBuilder(after, node), node)
             results[i].meta[_SAVED_AS] = node.name
     output.args = (tuple(results),)
     forward.recompile()
@@ -59,7 +61,7 @@ def _base_and_sizes(node: fx.Node, cuts: CutSet) -> list[fx.Node]:
     if view.target in (operator.getitem, aten.as_strided.default) or not nodes.is_view(view):
         return [node]
     base, *sizes = view.all_input_nodes
-    can_repeat = nodes.is_pure(view, cuts) and base.op != "get_attr" and all(map(compat.is_sym_node, sizes))
-    if not can_repeat or compat.is_saved_unchecked(node) or compat.is_saved_unchecked(base):
+    can_repeat = nodes.is_pure(view, cuts) and base.op != "get_attr" and all(map(is_sym_node, sizes))
+    if not can_repeat or is_saved_unchecked(node) or is_saved_unchecked(base):
         return [node]
     return [*_base_and_sizes(base, cuts), *sizes]

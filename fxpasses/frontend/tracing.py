@@ -5,22 +5,33 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fxpasses.frontend import compat, composites, named_ops, overlap, unusual, writes
+from fxpasses.compat.aot_autograd import run_aot_autograd
+from fxpasses.compat.aot_cache import Receipt, boxed, can_store_traces
+from fxpasses.compat.aot_metadata import (
+    autocast_dtypes,
+    direct_call_writes,
+    donate_nothing,
+    is_static,
+    outputs_rebuilt_from_inputs,
+    takes_arguments_as_given,
+    written_inputs,
+)
+from fxpasses.compat.autograd_function import streamlined_apply
+from fxpasses.compat.dynamo_backends import flatten_graph_inputs
+from fxpasses.compat.fake_tensors import unset_fake_temporarily
+from fxpasses.compat.fx_modules import is_marked_static
+from fxpasses.compat.operators import is_triton_op
+from fxpasses.compat.tensor_internals import functorch_is_active
+from fxpasses.frontend import composites, named_ops, overlap, unusual, writes
 from fxpasses.frontend.graph_cache import GraphCache, TraceEntries, entries_for
-from fxpasses.frontend.heads import share_repeated_heads
-from fxpasses.frontend.masks import simplify_attention_masks
-from fxpasses.frontend.nodes import storages, value
-from fxpasses.frontend.passes import remove_redundancy
-from fxpasses.frontend.reinplace import REBUILT_OUTPUTS
 from fxpasses.frontend.saved import name_in_backward
-
-if TYPE_CHECKING:
-    from fxpasses.partition import CutSet
+from fxpasses.graphs.nodes import REBUILT_OUTPUTS, storages, value
+from fxpasses.ops.cuts import CutSet
 
 Compiled = Callable[[list[Any]], Any]
 
@@ -43,67 +54,75 @@ def trace(
     *,
     cuts: CutSet,
     decompositions: Mapping[Any, Callable[..., Any]],
+    prepare: Callable[[fx.GraphModule], None],
+    prepare_joint: Callable[[fx.GraphModule], None],
     compile_graph: Callable[[AtenGraph], Compiled],
     cache: GraphCache | None = None,
     eager_backward: bool = False,
 ) -> Callable[..., Any]:
     """The function for a Dynamo backend to return.
 
+    `prepare` may change Dynamo's graph, and `prepare_joint` the graph of a forward with its backward.
     `compile_graph` runs outside fake mode. Its result takes one list of arguments, which it may clear, and returns a
     list. A backward is compiled when it first runs, unless `eager_backward` is set or it has symbolic sizes.
     """
     if any(isinstance(argument, (list, tuple, dict)) for argument in example_inputs):  # from compiled autograd
-        again = functools.partial(trace, cuts=cuts, decompositions=decompositions, compile_graph=compile_graph)
-        return compat.flatten_graph_inputs(gm, example_inputs, again)
+        again = functools.partial(
+            trace,
+            cuts=cuts,
+            decompositions=decompositions,
+            prepare=prepare,
+            prepare_joint=prepare_joint,
+            compile_graph=compile_graph,
+        )
+        return flatten_graph_inputs(gm, example_inputs, again)
 
     static: frozenset[int] = frozenset()
     if isinstance(gm, fx.GraphModule):
         if eager := unusual.eager_if_it_moves_memory(gm):
             return eager
-        unusual.explain_checks_of_data(gm)
-        simplify_attention_masks(gm, cuts)
-        share_repeated_heads(gm, cuts)
+        prepare(gm)
         inputs = enumerate(zip(gm.graph.find_nodes(op="placeholder"), example_inputs))
-        static = frozenset(i for i, (n, x) in inputs if compat.is_marked_static(n) or isinstance(x, torch.nn.Parameter))
+        static = frozenset(i for i, (n, x) in inputs if is_marked_static(n) or isinstance(x, torch.nn.Parameter))
     table = {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
-    cache = cache if cache and compat.can_store_traces() else None
+    cache = cache if cache and can_store_traces() else None
     entries = entries_for(cache, gm, example_inputs, table, sorted(static)) if cache else None
-    stages = _Stages(cuts, static, len(example_inputs), compile_graph, entries)
+    callbacks = _Callbacks(cuts, static, len(example_inputs), prepare_joint, compile_graph, entries)
     with composites.as_in_eager(), writes.keeping_strides(), named_ops.protected(cuts):
-        wrapped = compat.run_aot_autograd(
+        wrapped = run_aot_autograd(
             gm,
             example_inputs,
-            {kind: functools.partial(stages.compile, kind) for kind in ("inference", "forward", "backward")},
+            {kind: functools.partial(callbacks.compile, kind) for kind in ("inference", "forward", "backward")},
             entries=entries,
             eager_backward=eager_backward,
-            inline_triton_ops=not any(map(compat.is_triton_op, cuts.overloads)),
-            partition_fn=stages.split,
+            inline_triton_ops=not any(map(is_triton_op, cuts.overloads)),
+            partition_fn=callbacks.split,
             decompositions=unusual.sparing_sizes_from_data(table),
         )
     if cache and entries:
         if entries.error is not None:
             raise entries.error
-        if entries.loaded and stages.first is None:
-            stages.first, (stages.written, stages.direct_writes) = entries.loaded[0], entries.notes
-            stages.trains = len(entries.loaded) > 1
-            with compat.unset_fake_temporarily():
+        if entries.loaded and callbacks.first is None:
+            callbacks.first, (callbacks.written, callbacks.direct_writes) = entries.loaded[0], entries.notes
+            callbacks.trains = len(entries.loaded) > 1
+            with unset_fake_temporarily():
                 for compiled in entries.loaded:
                     cache.on_load(compiled)
     if not isinstance(gm, fx.GraphModule):
         return wrapped
-    compiled = overlap.guarded(_leanest(wrapped, stages), gm, example_inputs, stages.written, static)
+    compiled = overlap.guarded(_leanest(wrapped, callbacks), gm, example_inputs, callbacks.written, static)
     return unusual.keeping_tangents(unusual.filling_zero_tensors(compiled, example_inputs), gm)
 
 
-def _leanest(wrapped: Callable[..., Any], stages: _Stages) -> Callable[..., Any]:
-    if stages.first is None or stages.direct_writes is None:
+def _leanest(wrapped: Callable[..., Any], callbacks: _Callbacks) -> Callable[..., Any]:
+    if callbacks.first is None or callbacks.direct_writes is None:
         return wrapped
     # Dynamo guards on grad mode and autocast, which the wrappers would set around each call.
-    if stages.trains:
-        return _direct_training(wrapped, stages.direct_writes) if torch.is_grad_enabled() else wrapped
-    if torch.is_grad_enabled() or compat.autocast_dtypes():
+    if callbacks.trains:
+        return _direct_training(wrapped, callbacks.direct_writes) if torch.is_grad_enabled() else wrapped
+    if torch.is_grad_enabled() or autocast_dtypes():
         return wrapped
-    return _direct_call(stages.first, stages.direct_writes)
+    return _direct_call(callbacks.first, callbacks.direct_writes)
 
 
 def _direct_call(compiled: Compiled, written: tuple[int, ...]) -> Callable[..., Any]:
@@ -126,11 +145,11 @@ def _direct_training(wrapped: Callable[..., Any], written: tuple[int, ...]) -> C
 
     def call(*args: Any) -> Any:
         nonlocal apply, is_first
-        if apply is None or compat.functorch_is_active():
+        if apply is None or functorch_is_active():
             outputs = wrapped(*args)
             if is_first:
                 is_first = False
-                apply = compat.streamlined_apply(args, outputs)
+                apply = streamlined_apply(args, outputs)
             return outputs
         if written:
             increment_version([args[i] for i in written])
@@ -140,12 +159,13 @@ def _direct_training(wrapped: Callable[..., Any], written: tuple[int, ...]) -> C
 
 
 @dataclass
-class _Stages:
+class _Callbacks:
     """AOTAutograd's callbacks for one Dynamo graph, and what the earlier ones tell the later."""
 
     cuts: CutSet
     static_arguments: frozenset[int]
     argument_count: int
+    prepare_joint: Callable[[fx.GraphModule], None]
     compile_graph: Callable[[AtenGraph], Compiled]
     entries: TraceEntries | None
     user_outputs: int = 0  # the forward's outputs after these are saved for the backward
@@ -159,7 +179,7 @@ class _Stages:
     def split(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         self.user_outputs = options["num_fwd_outputs"]
         named_ops.restore_composites(joint)
-        remove_redundancy(joint.graph, self.cuts)  # so that one value is not saved twice
+        self.prepare_joint(joint)
         return named_ops.split_joint_graph(joint, inputs, self.cuts, **options)
 
     def compile(self, kind: str, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
@@ -168,26 +188,26 @@ class _Stages:
         for i, node in enumerate(gm.graph.find_nodes(op="placeholder")):
             node.meta = {**node.meta, "static": i in graph.static_inputs}  # the two passes share the old dict
         if kind != "backward":
-            self.written = compat.written_arguments(self.argument_count)
-            if compat.takes_arguments_as_given(gm.graph, self.argument_count):
-                self.direct_writes = compat.direct_call_writes()
+            self.written = written_inputs(self.argument_count)
+            if takes_arguments_as_given(gm.graph, self.argument_count):
+                self.direct_writes = direct_call_writes()
         if self.entries:
             self.entries.inspect(gm)
             self.entries.notes = self.written, self.direct_writes
-        with compat.unset_fake_temporarily():
+        with unset_fake_temporarily():
             compiled = self.compile_graph(graph)
         if kind != "backward":
             self.first, self.trains = compiled, kind == "forward"
-        receipt = compat.Receipt(self.entries, compiled) if self.entries else None
-        return compat.boxed(compiled, backward=kind == "backward", receipt=receipt)
+        receipt = Receipt(self.entries, compiled) if self.entries else None
+        return boxed(compiled, backward=kind == "backward", receipt=receipt)
 
     def _describe_forward(self, gm: fx.GraphModule, kind: str) -> AtenGraph:
         inputs, output = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node()
-        static = frozenset(i for i, node in enumerate(inputs) if compat.is_static(node, self.static_arguments))
-        output.meta[REBUILT_OUTPUTS] = compat.outputs_rebuilt_from_inputs()
+        static = frozenset(i for i, node in enumerate(inputs) if is_static(node, self.static_arguments))
+        output.meta[REBUILT_OUTPUTS] = outputs_rebuilt_from_inputs()
         if kind == "inference":
             return AtenGraph(gm, kind, static)
-        compat.donate_nothing()
+        donate_nothing()
         outputs: Any = output.args[0]
         saved = {
             i: node for i, node in enumerate(outputs) if i >= self.user_outputs and isinstance(value(node), Tensor)

@@ -10,9 +10,13 @@ import torch
 from torch import Tensor, fx
 from torch.autograd import forward_ad
 
-from fxpasses.frontend import compat, nodes
-from fxpasses.notices import runs_eagerly
-from fxpasses.partition import first_line, op_name
+from fxpasses.compat.dynamo_guards import guard_dual_level
+from fxpasses.compat.symbolic_sizes import depends_on_data
+from fxpasses.compat.tensor_internals import is_zero_tensor
+from fxpasses.diagnostics.notices import runs_eagerly
+from fxpasses.graphs import nodes
+from fxpasses.graphs.sources import first_line
+from fxpasses.ops.names import op_name
 
 Function = Callable[..., Any]
 
@@ -37,7 +41,7 @@ def eager_if_it_moves_memory(gm: fx.GraphModule) -> Function | None:
 
 def keeping_tangents(compiled: Function, gm: fx.GraphModule) -> Function:
     """Dynamo is told to compile again inside a dual level, so only calls in there pay for the check."""
-    if not compat.guard_dual_level():
+    if not guard_dual_level():
         return compiled
     line = first_line(gm.graph.nodes)
 
@@ -62,7 +66,7 @@ class _Filled(torch.autograd.Function):
 
 def filling_zero_tensors(compiled: Function, inputs: Sequence[Any]) -> Function:
     """Autograd makes zeros that have no memory. Dynamo guards on which inputs are such."""
-    zeros = {i for i, x in enumerate(inputs) if isinstance(x, Tensor) and compat.is_zero_tensor(x)}
+    zeros = {i for i, x in enumerate(inputs) if isinstance(x, Tensor) and is_zero_tensor(x)}
 
     def call(*args: Any) -> Any:
         return compiled(*(_Filled.apply(x) if i in zeros else x for i, x in enumerate(args)))
@@ -70,22 +74,10 @@ def filling_zero_tensors(compiled: Function, inputs: Sequence[Any]) -> Function:
     return call if zeros else compiled
 
 
-def explain_checks_of_data(gm: fx.GraphModule) -> None:
-    """Dynamo's own message for a failed check names only a symbol and a node."""
-    checks = gm.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
-    for node in (node for node in checks if len(node.args) == 2):
-        cause = "A number or a size that was read from data is not what torch._check, or an op's tracing, assumed"
-        remedy = "Keep it in that range, or read it in a function under torch.compiler.disable"
-        line = first_line([node, *node.all_input_nodes])
-        node.update_arg(1, f"{node.args[1]}. {cause}. {remedy}." + (f"\n  read at {line}" if line else ""))
-    if checks:
-        gm.recompile()
-
-
 def sparing_sizes_from_data(table: Mapping[Any, Function]) -> Mapping[Any, Function]:
     """Decompositions that leave an op whole if a size was read from data. They may branch on it, and it is a cut."""
 
     def decompose(rule: Function, *args: Any, **kwargs: Any) -> Any:
-        return NotImplemented if compat.depends_on_data((args, kwargs)) else rule(*args, **kwargs)
+        return NotImplemented if depends_on_data((args, kwargs)) else rule(*args, **kwargs)
 
     return {op: functools.partial(decompose, rule) for op, rule in table.items()}

@@ -13,24 +13,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpasses.frontend import compat, nodes
-from fxpasses.frontend.nodes import aten
+from fxpasses.compat.interception import FunctionalTensor, intercepted_writes, overwrite
+from fxpasses.compat.operators import OpOverload
+from fxpasses.compat.pytrees import tree_leaves
+from fxpasses.graphs import nodes
+from fxpasses.graphs.nodes import aten
+from fxpasses.ops.facts import OpCall, is_builtin, op_facts
 
 
 def keeping_strides() -> contextlib.AbstractContextManager[None]:
-    return compat.intercepted_writes(_write)
+    return intercepted_writes(_write)
 
 
-def _write(run: Callable[[], Any], op: compat.OpOverload, args: Any, kwargs: Any) -> Any:
-    if not nodes.is_builtin(op) or torch.Tag.inplace_view in op.tags:
+def _write(run: Callable[[], Any], op: OpOverload, args: Any, kwargs: Any) -> Any:
+    if not is_builtin(op) or op_facts(op).changes_metadata:
         return run()  # a custom op writes to a copy with the same strides, and a view op is meant to change them
-    written = compat.tree_leaves(nodes.written_arguments(op, args, kwargs))
-    before = [(x, x.from_functional()) for x in written if isinstance(x, compat.FunctionalTensor)]
+    written = tree_leaves(OpCall(op, args, kwargs).written())
+    before = [(x, x.from_functional()) for x in written if isinstance(x, FunctionalTensor)]
     result = run()
     for x, old in before:
         new = x.from_functional()
         if _can_hold(old, new) and not nodes.same_strides(old, new):
-            compat.overwrite(x, aten.copy.default(old, new))
+            overwrite(x, aten.copy.default(old, new))
     return result
 
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from fxpasses.partition import compat
+from fxpasses.compat.fx_modules import is_input_check, is_marked_static
+from fxpasses.compat.tensor_internals import storage_id
+from fxpasses.ops.cuts import CutSet
 from fxpasses.partition.effects import Effects, effects_of
 from fxpasses.partition.facts import UNKNOWN, Facts, attribute, is_subgraph, tensors
-from fxpasses.partition.names import CutSet
 from fxpasses.partition.plan import Reason
 from fxpasses.partition.reasons import cut_reasons
 from fxpasses.partition.unionfind import UnionFind
@@ -29,7 +30,7 @@ class Storage:
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class FlowStep:
     """One op, with the nodes that pick its results apart. It is placed as a whole."""
 
     index: int
@@ -45,8 +46,8 @@ class Dataflow:
 
     def __init__(self, graph: fx.Graph, cuts: CutSet, device: torch.device, facts: Facts) -> None:
         self.graph, self.facts = graph, facts
-        self.steps: list[Step] = []
-        self.step_of: dict[fx.Node, Step] = {}
+        self.steps: list[FlowStep] = []
+        self.step_of: dict[fx.Node, FlowStep] = {}
         self.inputs: list[fx.Node] = []  # placeholders and attributes
         self.subgraphs: set[fx.Node] = set()
         self.outputs: list[fx.Node] = graph.output_node().all_input_nodes
@@ -61,7 +62,7 @@ class Dataflow:
         for node in graph.nodes:
             if node.op in ("placeholder", "get_attr"):
                 self._add_input(node)
-            elif node.op == "output" or compat.is_input_check(node):
+            elif node.op == "output" or is_input_check(node):
                 continue
             elif parent := facts.tuple_behind(node):
                 self._add_result(node, parent)
@@ -86,7 +87,7 @@ class Dataflow:
         is_weight = node.op == "get_attr" or _is_static(node) or isinstance(example, torch.nn.Parameter)
         storage = Storage(facts.summary(node).nbytes, GRAPH_INPUT, is_weight)
         for tensor in tensors(example):
-            identity = compat.storage_id(tensor)
+            identity = storage_id(tensor)
             self.aliases.join(node, identity)
             storage = self._shared.setdefault(identity, storage)
             storage.nbytes = max(storage.nbytes, facts.summary(node).nbytes)
@@ -97,7 +98,7 @@ class Dataflow:
     def _add_step(self, node: fx.Node, reasons: tuple[Reason, ...], effects: Effects) -> None:
         index, inputs = len(self.steps), node.all_input_nodes
         after = [self.step_of[argument].index for argument in inputs if argument in self.step_of]
-        self.step_of[node] = step = Step(index, [node], inputs, reasons, effects, after)
+        self.step_of[node] = step = FlowStep(index, [node], inputs, reasons, effects, after)
         self.steps.append(step)
         for argument in inputs:
             self.storage_of[argument].users.append(index)
@@ -141,7 +142,7 @@ class Dataflow:
         for node in self.storage_of:
             value = self.facts.value(node)
             if isinstance(value, torch.Tensor):
-                self.aliases.join(node, compat.storage_id(value))
+                self.aliases.join(node, storage_id(value))
 
     def _order_side_effects(self) -> None:
         last_ordered = last_random = last_opaque = None
@@ -161,7 +162,7 @@ class Dataflow:
             elif last_opaque is not None:
                 step.after.append(last_opaque)
 
-    def _may_draw_unseen(self, step: Step) -> bool:
+    def _may_draw_unseen(self, step: FlowStep) -> bool:
         """A custom op can use the generator without a tag that says so."""
         node = step.nodes[0]
         calls = self.facts.calls(node)
@@ -199,13 +200,13 @@ class Dataflow:
 
 def _is_static(node: fx.Node) -> bool:
     """The backend marks weights itself; Dynamo marks them in its own way."""
-    return bool(node.meta.get("static") or compat.is_marked_static(node))
+    return bool(node.meta.get("static") or is_marked_static(node))
 
 
 def _is_wait(node: fx.Node, facts: Facts) -> bool:
-    return any(call.traits.name.endswith("::wait_tensor") for call in facts.calls(node))
+    return any(call.facts.name.endswith("::wait_tensor") for call in facts.calls(node))
 
 
 def _state(node: fx.Node) -> list[int]:
     module = attribute(node)
-    return [compat.storage_id(tensor) for tensor in (*module.parameters(), *module.buffers())]
+    return [storage_id(tensor) for tensor in (*module.parameters(), *module.buffers())]

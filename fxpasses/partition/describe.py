@@ -9,18 +9,18 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from fxpasses.graphs.sources import module_path, source_line
+from fxpasses.ops.cuts import CutSet
 from fxpasses.partition.dataflow import Dataflow
-from fxpasses.partition.facts import UNKNOWN, attribute, tensors
+from fxpasses.partition.facts import UNKNOWN, attribute, label, tensors
 from fxpasses.partition.fingerprint import fingerprint, size_text
 from fxpasses.partition.matching import unused_names
-from fxpasses.partition.names import CutSet
 from fxpasses.partition.plan import NodeInfo, Partition, Plan, Reason, ValueInfo
 from fxpasses.partition.schedule import Group
-from fxpasses.partition.sources import label, module_path, source_line
 
 
 @dataclass(frozen=True)
-class Piece:
+class Section:
     """A partition, in terms of the original graph's nodes."""
 
     name: str
@@ -30,10 +30,10 @@ class Piece:
     outputs: list[fx.Node]
 
 
-def cut_into_pieces(gm: fx.GraphModule, flow: Dataflow, groups: list[Group]) -> list[Piece]:
+def cut_into_sections(gm: fx.GraphModule, flow: Dataflow, groups: list[Group]) -> list[Section]:
     taken = {node.name for node in gm.graph.nodes}.union(dir(gm))
     counts = {"partition": 0, "cut": 0, "views": 0}
-    pieces = []
+    sections = []
     for group in groups:
         kind = "partition" if group.capturable else "cut" if any(step.reasons for step in group.steps) else "views"
         name = f"{kind}_{counts[kind]}"
@@ -45,15 +45,15 @@ def cut_into_pieces(gm: fx.GraphModule, flow: Dataflow, groups: list[Group]) -> 
         used = dict.fromkeys(node for step in group.steps for node in step.inputs)
         inputs = [node for node in used if node not in own and node not in flow.subgraphs]
         outputs = [node for node in nodes if not own.issuperset(node.users)]
-        pieces.append(Piece(name, group, nodes, inputs, outputs))
-    return pieces
+        sections.append(Section(name, group, nodes, inputs, outputs))
+    return sections
 
 
-def describe(flow: Dataflow, pieces: list[Piece], cuts: CutSet, device: torch.device, notes: list[str]) -> Plan:
-    describer = _Describer(flow, pieces)
+def describe(flow: Dataflow, sections: list[Section], cuts: CutSet, device: torch.device, notes: list[str]) -> Plan:
+    describer = _Describer(flow, sections)
     unused, name_notes = unused_names(flow.graph, cuts, flow.facts)
     return Plan(
-        partitions=tuple(describer.partition(position, piece) for position, piece in enumerate(pieces)),
+        partitions=tuple(describer.partition(position, section) for position, section in enumerate(sections)),
         unused=tuple(unused),
         unchecked=tuple(_unchecked(flow)),
         notes=(*notes, *name_notes),
@@ -64,11 +64,12 @@ def describe(flow: Dataflow, pieces: list[Piece], cuts: CutSet, device: torch.de
 
 
 class _Describer:
-    def __init__(self, flow: Dataflow, pieces: list[Piece]) -> None:
+    def __init__(self, flow: Dataflow, sections: list[Section]) -> None:
         self.flow, self.facts = flow, flow.facts
-        self.producer = {node: piece.name for piece in pieces for node in piece.outputs}
+        self.producer = {node: section.name for section in sections for node in section.outputs}
         self.written = [
-            {flow.aliases.find(node) for step in piece.group.steps for node in step.effects.writes} for piece in pieces
+            {flow.aliases.find(node) for step in section.group.steps for node in step.effects.writes}
+            for section in sections
         ]
         self.last_write = {key: position for position, keys in enumerate(self.written) for key in keys}
         self.described: dict[tuple[fx.Node, bool], ValueInfo] = {}
@@ -76,23 +77,25 @@ class _Describer:
     def written_after(self, node: fx.Node, position: int) -> bool:
         return self.last_write.get(self.flow.aliases.find(node), -1) > position
 
-    def partition(self, position: int, piece: Piece) -> Partition:
+    def partition(self, position: int, section: Section) -> Partition:
         find, written = self.flow.aliases.find, self.written[position]
-        reasons = tuple(dict.fromkeys(reason for step in piece.group.steps for reason in step.reasons))
-        if not reasons and not piece.group.capturable:
-            first = piece.nodes[0]
+        reasons = tuple(dict.fromkeys(reason for step in section.group.steps for reason in step.reasons))
+        if not reasons and not section.group.capturable:
+            first = section.nodes[0]
             detail = f"{label(first)} launches nothing, so there is nothing to capture"
             reasons = (Reason("no_launch", detail, source_line(first)),)
         return Partition(
-            name=piece.name,
-            nodes=tuple(map(_node_info, piece.nodes)),
-            capturable=piece.group.capturable,
+            name=section.name,
+            nodes=tuple(map(_node_info, section.nodes)),
+            capturable=section.group.capturable,
             reasons=reasons,
-            inputs=tuple(self.value(node, find(node) in written) for node in piece.inputs),
-            outputs=tuple(self.value(node, self.written_after(node, position)) for node in piece.outputs),
-            bytes_in=self.crossing(piece.inputs),
-            bytes_out=self.crossing(piece.outputs),
-            fingerprint=fingerprint(piece.nodes, piece.inputs, piece.outputs, self.sharing(piece.inputs), self.facts),
+            inputs=tuple(self.value(node, find(node) in written) for node in section.inputs),
+            outputs=tuple(self.value(node, self.written_after(node, position)) for node in section.outputs),
+            bytes_in=self.crossing(section.inputs),
+            bytes_out=self.crossing(section.outputs),
+            fingerprint=fingerprint(
+                section.nodes, section.inputs, section.outputs, self.sharing(section.inputs), self.facts
+            ),
         )
 
     def sharing(self, inputs: list[fx.Node]) -> list[int]:

@@ -10,24 +10,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.partition import compat, hazards
-from fxpasses.partition.calls import (
-    FUNCTIONALIZING_WRAPPERS,
-    SIZE_QUERIES,
-    Call,
-    aten,
-    hop_name,
-    is_python_operator,
-    is_torch_function,
-)
-from fxpasses.partition.facts import UNKNOWN, Facts, Observation, attribute, bodies, is_subgraph, leaves
+from fxpasses.compat.fx_modules import has_hooks
+from fxpasses.compat.operators import HigherOrderOperator, OpOverload
+from fxpasses.ops.facts import OpCall
+from fxpasses.ops.nests import leaves
+from fxpasses.ops.tables import FUNCTIONALIZING_WRAPPERS, RNG_STATE, SIZE_QUERIES, in_aten
+from fxpasses.partition.calls import changes_host_state, hop_name, is_python_operator, is_torch_function
+from fxpasses.partition.facts import UNKNOWN, Facts, Observation, attribute, bodies, is_subgraph
 
 # Kinds of torch.nn module, by the file that defines them, that only compute a result.
 _PURE_MODULES = frozenset("activation container conv flatten linear normalization padding pooling sparse".split())
 _PURE_IN_EVAL = frozenset({"batchnorm", "dropout", "instancenorm"})
 _RANDOM_MODULES = ("RReLU", "MultiheadAttention", "FractionalMaxPool")
 # As Python functions these may write to an argument, and they order their arguments unlike ATen.
-_STATEFUL_FUNCTIONS = aten("batch_norm instance_norm embedding embedding_bag")
+_STATEFUL_FUNCTIONS = in_aten("batch_norm instance_norm embedding embedding_bag")
 _SIZE_ATTRIBUTES = frozenset({"shape", "dtype", "device", "ndim", "layout", "is_cuda", "requires_grad"})
 _VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _CHECKS = frozenset({"_check", "_check_is_size", "_assert"})
@@ -50,14 +46,14 @@ class Effects:
 
 def effects_of(node: fx.Node, facts: Facts, known: dict[fx.Node, Effects]) -> Effects:
     """`known` holds the effects of the nodes before it."""
-    if hazards.changes_host_state(node):
+    if changes_host_state(node):
         return _opaque(node)
     observation = facts.observed.get(node)
     if observation is not None:
         return _observed(node, observation, facts)
-    if isinstance(node.target, compat.OpOverload):
+    if isinstance(node.target, OpOverload):
         return _declared(node, facts.declared(node))
-    if isinstance(node.target, compat.HigherOrderOperator) or bodies(node):
+    if isinstance(node.target, HigherOrderOperator) or bodies(node):
         return _higher_order(node, facts)
     if node.op == "call_module":
         is_pure = all(map(_is_pure_module, attribute(node).modules()))
@@ -73,42 +69,37 @@ def _opaque(node: fx.Node) -> Effects:
     return Effects(may_alias=tuple(node.all_input_nodes), opaque=True)
 
 
-def _declared(node: fx.Node, calls: tuple[Call, ...]) -> Effects:
+def _declared(node: fx.Node, calls: tuple[OpCall, ...]) -> Effects:
     """By the schemas; with several candidates, whatever any of them might do."""
     effects = Effects(launches=False, reads=False)
     for call in calls:
-        traits = call.traits
-        effects.launches |= traits.launches
+        known = call.facts
+        effects.launches |= known.launches
         # Autograd refuses the results of `split` or `unbind` once their base is written, so those never pass a write.
-        effects.reads |= traits.reads or (traits.is_view and traits.returns_tuple)
-        effects.random |= call.is_random()
-        effects.changes_metadata |= traits.changes_metadata
-        effects.is_size |= traits.name in SIZE_QUERIES
+        effects.reads |= known.reads or (known.is_view and known.returns_tuple)
+        effects.random |= call.draws()
+        effects.changes_metadata |= known.changes_metadata
+        effects.is_size |= known.name in SIZE_QUERIES
         if written := call.written():
             effects.writes += _nodes(written)
-        if traits.aliased:
-            aliased = _nodes([call.argument(name) for name in traits.aliased])
+        if known.aliased:
+            aliased = _nodes([call.argument(name) for name in known.aliased])
             effects.may_alias += aliased
-            if len(aliased) == 1 and (traits.is_view or traits.written):
+            if len(aliased) == 1 and (known.is_view or known.written):
                 effects.base = aliased[0]
-        if (traits.composite and traits.launches) or traits.name == "aten::set_":
+        if (known.composite and known.launches) or known.name == "aten::set_":
             effects.may_alias += tuple(node.all_input_nodes)
-        if traits.returns_nothing and not traits.written:
-            effects.pinned |= traits.launches or traits.name == "aten::_assert_scalar"
-        effects.opaque |= _is_opaque_op(call)
+        if known.returns_nothing and not known.written:
+            effects.pinned |= known.launches or known.name == "aten::_assert_scalar"
+        effects.opaque |= call.facts.undeclared_effects
     return effects
-
-
-def _is_opaque_op(call: Call) -> bool:
-    # The older collectives write to their arguments without declaring it.
-    return call.traits.name.startswith(("c10d::", "symm_mem::", "inductor::resize_storage", "inductor::accumulate"))
 
 
 def _observed(node: fx.Node, seen: Observation, facts: Facts) -> Effects:
     calls, declared = seen.calls, facts.declared(node)
     # A `reshape` that copied the example may return a view of an input with other strides.
-    may_alias = _nodes([call.argument(name) for call in declared for name in call.traits.aliased])
-    launches = any(call.traits.launches for call in calls)
+    may_alias = _nodes([call.argument(name) for call in declared for name in call.facts.aliased])
+    launches = any(call.facts.launches for call in calls)
     if node.op == "call_module":
         opaque = any(not _is_torch_module(module) for module in attribute(node).modules())
     else:
@@ -117,16 +108,16 @@ def _observed(node: fx.Node, seen: Observation, facts: Facts) -> Effects:
     return Effects(
         launches=launches or opaque,
         reads=launches
-        or bool(may_alias and not all(call.traits.is_view for call in declared))
+        or bool(may_alias and not all(call.facts.is_view for call in declared))
         or _is_tuple(node, facts),
         writes=seen.written + (_nodes(node.args[:1]) if _mutates_object(node) else ()),
         may_alias=tuple(node.all_input_nodes) if opaque else seen.aliased + may_alias,
         base=seen.aliased[0] if seen.aliased else None,
         writes_state=seen.writes_state,
-        changes_metadata=any(call.traits.changes_metadata for call in calls) or _mutates_object(node),
-        random=any(call.is_random() for call in calls),
-        pinned=any(call.traits.returns_nothing and not call.traits.written and call.traits.launches for call in calls),
-        opaque=opaque or any(map(_is_opaque_op, calls)),
+        changes_metadata=any(call.facts.changes_metadata for call in calls) or _mutates_object(node),
+        random=any(call.draws() for call in calls),
+        pinned=any(call.facts.returns_nothing and not call.facts.written and call.facts.launches for call in calls),
+        opaque=opaque or any(call.facts.undeclared_effects for call in calls),
         is_size=not calls and not facts.summary(node).devices,
     )
 
@@ -145,8 +136,8 @@ def _higher_order(node: fx.Node, facts: Facts) -> Effects:
     operands = tuple(argument for argument in node.all_input_nodes if not is_subgraph(argument))
     calls = facts.declared(node)
     if name in FUNCTIONALIZING_WRAPPERS and calls:
-        return Effects(random=any(call.is_random() for call in calls))
-    if name in hazards.RNG_STATE:
+        return Effects(random=any(call.draws() for call in calls))
+    if name in RNG_STATE:
         return Effects(random=True, writes=_declared(node, calls).writes)
     if name == "with_effects" and calls:
         inner = _declared(node, calls)
@@ -201,7 +192,7 @@ def _python(node: fx.Node, facts: Facts, known: dict[fx.Node, Effects]) -> Effec
     effects = _declared(node, calls)
     if isinstance(target, types.FunctionType):
         in_place = node.kwargs.get("inplace") or any(argument is True for argument in node.args)
-        if in_place or calls[0].traits.name in _STATEFUL_FUNCTIONS:
+        if in_place or calls[0].facts.name in _STATEFUL_FUNCTIONS:
             return _opaque(node)
         effects.may_alias = inputs
     if out := _nodes(node.kwargs.get("out")):
@@ -211,7 +202,7 @@ def _python(node: fx.Node, facts: Facts, known: dict[fx.Node, Effects]) -> Effec
 
 
 def _is_torch_module(module: torch.nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.modules.") and not compat.has_hooks(module)
+    return type(module).__module__.startswith("torch.nn.modules.") and not has_hooks(module)
 
 
 def _is_pure_module(module: torch.nn.Module) -> bool:

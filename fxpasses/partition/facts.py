@@ -6,15 +6,20 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxpasses.partition import compat
-from fxpasses.partition.calls import Call, declared_calls
+from fxpasses.compat.higher_order_ops import effect_of
+from fxpasses.compat.operators import HigherOrderOperator, OpOverload, schema
+from fxpasses.compat.symbolic_sizes import has_symbolic_sizes, has_unbacked_symbols, size_hint
+from fxpasses.ops.facts import OpCall, op_facts
+from fxpasses.ops.names import op_name
+from fxpasses.ops.nests import leaves
+from fxpasses.partition.calls import declared_calls
 
 UNKNOWN: Any = type("Unknown", (), {"__repr__": lambda self: "UNKNOWN"})()  # None is a value like any other
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -36,8 +41,8 @@ class Summary:
 class Observation:
     """What a node did when it ran on fake tensors."""
 
-    calls: tuple[Call, ...]  # as the dispatcher saw them, with composite ops taken apart
-    entered: tuple[Call, ...]  # the torch functions that a module or Python function called
+    calls: tuple[OpCall, ...]  # as the dispatcher saw them, with composite ops taken apart
+    entered: tuple[OpCall, ...]  # the torch functions that a module or Python function called
     written: tuple[fx.Node, ...]
     aliased: tuple[fx.Node, ...]
     writes_state: bool  # a module wrote to its own parameters or buffers
@@ -57,11 +62,14 @@ class Facts:
     matched: set[str] = field(default_factory=set)  # the names of the entries that the graph calls
     undecided: set[str] = field(default_factory=set)  # those whose predicate needed a missing value
     _summaries: dict[fx.Node, Summary] = field(default_factory=dict)
-    _declared: dict[fx.Node, tuple[Call, ...]] = field(default_factory=dict)
-    _effects: dict[compat.OpOverload, bool] = field(default_factory=dict)
+    _declared: dict[fx.Node, tuple[OpCall, ...]] = field(default_factory=dict)
+    _effects: dict[OpOverload, bool] = field(default_factory=dict)
 
     def value(self, node: fx.Node) -> Any:
         return self.values[node] if node in self.values else stored_value(node)
+
+    def argument_value(self, argument: Any) -> Any:
+        return self.value(argument) if isinstance(argument, fx.Node) else argument
 
     def summary(self, node: fx.Node) -> Summary:
         summary = self._summaries.get(node)
@@ -69,22 +77,22 @@ class Facts:
             summary = self._summaries[node] = summarize(self.value(node))
         return summary
 
-    def declared(self, node: fx.Node) -> tuple[Call, ...]:
+    def declared(self, node: fx.Node) -> tuple[OpCall, ...]:
         calls = self._declared.get(node)
         if calls is None:
             calls = self._declared[node] = declared_calls(node)
         return calls
 
-    def calls(self, node: fx.Node) -> tuple[Call, ...]:
+    def calls(self, node: fx.Node) -> tuple[OpCall, ...]:
         """The ops that a node runs, as exactly as is known."""
         observation = self.observed.get(node)
         return self.declared(node) if observation is None else observation.calls
 
-    def has_ordered_effect(self, op: compat.OpOverload) -> bool:
+    def has_ordered_effect(self, op: OpOverload) -> bool:
         """Looked up once a graph and not once a process, since an effect can be registered at any time."""
         effect = self._effects.get(op)
         if effect is None:
-            effect = self._effects[op] = compat.has_ordered_effect(op)
+            effect = self._effects[op] = effect_of(op) is not None
         return effect
 
     def tuple_behind(self, node: fx.Node) -> fx.Node | None:
@@ -97,10 +105,10 @@ class Facts:
         value = self.value(parent)
         if value is not UNKNOWN:
             return parent if isinstance(value, (tuple, list, dict)) else None
-        if isinstance(parent.target, compat.HigherOrderOperator):
+        if isinstance(parent.target, HigherOrderOperator):
             return parent
         calls = self.declared(parent)
-        return parent if calls and all(call.traits.returns_tuple for call in calls) else None
+        return parent if calls and all(call.facts.returns_tuple for call in calls) else None
 
 
 def stored_value(node: fx.Node) -> Any:
@@ -111,7 +119,7 @@ def stored_value(node: fx.Node) -> Any:
         return meta["example_value"]
     if node.op == "get_attr" and node.graph.owning_module is not None:
         return attribute(node)
-    if isinstance(node.target, compat.OpOverload) and not compat.schema(node.target).returns:
+    if isinstance(node.target, OpOverload) and not schema(node.target).returns:
         return None
     return UNKNOWN
 
@@ -130,19 +138,9 @@ def bodies(node: fx.Node) -> list[fx.GraphModule]:
     if node.op == "call_module":
         module = attribute(node)
         return [module] if isinstance(module, fx.GraphModule) else []
-    if isinstance(node.target, compat.HigherOrderOperator):
+    if isinstance(node.target, HigherOrderOperator):
         return [attribute(argument) for argument in node.all_input_nodes if is_subgraph(argument)]
     return []
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, (tuple, list)):
-        for item in value:
-            yield from leaves(item)
-    elif isinstance(value, dict):
-        yield from leaves(list(value.values()))
-    else:
-        yield value
 
 
 def tensors(value: Any) -> list[torch.Tensor]:
@@ -158,13 +156,13 @@ def summarize(value: Any) -> Summary:
             summary.devices += (leaf.device,)
             if leaf.layout is not torch.strided or leaf.is_nested:
                 summary.strided = False
-            elif compat.is_symbolic(leaf):
-                summary.nbytes += math.prod(map(compat.size_hint, leaf.shape)) * leaf.dtype.itemsize
-                summary.unbacked |= compat.has_unbacked_symbols(leaf)
+            elif has_symbolic_sizes(leaf):
+                summary.nbytes += math.prod(map(size_hint, leaf.shape)) * leaf.dtype.itemsize
+                summary.unbacked |= has_unbacked_symbols(leaf)
             else:
                 summary.nbytes += leaf.numel() * leaf.dtype.itemsize
         elif isinstance(leaf, SYMBOLS):
-            summary.unbacked |= compat.has_unbacked_symbols(leaf)
+            summary.unbacked |= has_unbacked_symbols(leaf)
         elif leaf is not UNKNOWN and not isinstance(leaf, (*_PLAIN, fx.GraphModule)):
             summary.foreign = type(leaf).__name__
     return summary
@@ -182,3 +180,12 @@ def main_device(graph: fx.Graph, facts: Facts | None = None) -> torch.device:
             counts[device] += 1
     accelerators = (device for device, _ in counts.most_common() if device.type != "cpu")
     return min(accelerators, key=lambda device: device.type == "meta", default=torch.device("cpu"))
+
+
+def label(node: fx.Node) -> str:
+    """The op that a node calls, as text."""
+    if isinstance(node.target, OpOverload):
+        return op_facts(node.target).label
+    if node.op == "call_module":
+        return type(attribute(node)).__name__
+    return f"Tensor.{node.target}" if node.op == "call_method" else op_name(node.target)

@@ -12,10 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.partition import compat
+from fxpasses.compat.fx_modules import has_hooks
+from fxpasses.compat.higher_order_ops import triton_kernel_identity
+from fxpasses.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket, schema
+from fxpasses.compat.symbolic_sizes import expression_of
+from fxpasses.ops.names import op_name
 from fxpasses.partition.calls import hop_name
 from fxpasses.partition.facts import SYMBOLS, UNKNOWN, Facts, attribute, is_subgraph
-from fxpasses.partition.names import op_name
 
 _BY_REPR = (int, str, bytes, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _PROCESS = uuid.uuid4().hex
@@ -48,7 +51,7 @@ def size_text(size: Any) -> int | str:
     """A size as a number, or as its expression if it is symbolic."""
     if isinstance(size, int):
         return size
-    expression = compat.expression(size)
+    expression = expression_of(size)
     return int(expression) if getattr(expression, "is_Integer", False) else _expression_text(expression)
 
 
@@ -73,9 +76,9 @@ def _constant(value: Any, encode: Any) -> str:
         return f"slice{encode((value.start, value.stop, value.step))}"
     if isinstance(value, SYMBOLS):
         return f"{type(value).__name__}({size_text(value)})"
-    if isinstance(value, compat.OpOverload):
+    if isinstance(value, OpOverload):
         return _schema_text(value)
-    if isinstance(value, (compat.OpOverloadPacket, compat.HigherOrderOperator)):
+    if isinstance(value, (OpOverloadPacket, HigherOrderOperator)):
         return op_name(value)
     qualified = getattr(value, "__qualname__", "<")
     if callable(value) and "<" not in qualified and not hasattr(value, "__func__"):
@@ -88,19 +91,19 @@ def _literal(value: Any) -> str:
 
 
 @functools.cache
-def _schema_text(op: compat.OpOverload) -> str:
-    return str(compat.schema(op))
+def _schema_text(op: OpOverload) -> str:
+    return str(schema(op))
 
 
 def _callee(node: fx.Node, facts: Facts) -> str:
-    if isinstance(node.target, compat.OpOverload):
+    if isinstance(node.target, OpOverload):
         return _schema_text(node.target)
     if node.op == "call_module":
         return _module(attribute(node), facts)
     if node.op == "get_attr":  # only inside a body
         return _module(attribute(node), facts) if is_subgraph(node) else _literal(attribute(node))
     if (hop_name(node) or "").startswith("triton_kernel_wrapper"):
-        return _literal((node.target, *compat.triton_kernel_identity(node.kwargs)))
+        return _literal((node.target, *triton_kernel_identity(node.kwargs)))
     return _literal(node.target)
 
 
@@ -114,7 +117,7 @@ def _module(module: torch.nn.Module, facts: Facts) -> str:
     state = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
     layouts = [(name, _layout(tensor, False)) for name, tensor in state]
     children = [(name, _module(child, facts)) for name, child in module.named_children()]
-    return _literal((type(module), settings, layouts, children, module if compat.has_hooks(module) else None))
+    return _literal((type(module), settings, layouts, children, module if has_hooks(module) else None))
 
 
 def _layout(value: Any, with_offset: bool) -> str:
@@ -132,8 +135,8 @@ def _layout(value: Any, with_offset: bool) -> str:
 
 def _uses_absolute_offset(node: fx.Node, facts: Facts) -> bool:
     for call in facts.calls(node):
-        if call.traits.name.endswith("storage_offset"):
+        if call.facts.name.endswith("storage_offset"):
             return True
-        if "storage_offset" in call.traits.positions and call.argument("storage_offset") is not None:
+        if "storage_offset" in call.facts.positions and call.argument("storage_offset") is not None:
             return True
     return bool(node.kwargs) and any(key.endswith("_storage_offset") for key in node.kwargs)

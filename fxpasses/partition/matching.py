@@ -7,16 +7,27 @@ from typing import Any, NoReturn
 
 from torch import fx
 
+from fxpasses.compat.higher_order_ops import functionalized_arguments
+from fxpasses.compat.operators import (
+    HigherOrderOperator,
+    OpOverload,
+    has_out_argument,
+    is_composite,
+    packet_name,
+    schema,
+)
 from fxpasses.errors import OpNameError
-from fxpasses.partition import compat
-from fxpasses.partition.calls import Call, aten, hop_name, packet_of, traits
-from fxpasses.partition.facts import UNKNOWN, Facts
-from fxpasses.partition.names import CutSet, Entry, op_name
+from fxpasses.graphs.sources import source_line
+from fxpasses.ops.cuts import CutSet, NamedCut
+from fxpasses.ops.facts import OpCall, op_facts
+from fxpasses.ops.names import op_name
+from fxpasses.ops.tables import in_aten
+from fxpasses.partition.calls import hop_name, packet_of
+from fxpasses.partition.facts import UNKNOWN, Facts, label
 from fxpasses.partition.plan import Reason
-from fxpasses.partition.sources import label, source_line
 
 _ATTENTION = "aten::scaled_dot_product_attention"
-_ATTENTION_KERNELS = aten(
+_ATTENTION_KERNELS = in_aten(
     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
     "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
     "_scaled_dot_product_fused_attention_overrideable"
@@ -63,8 +74,8 @@ def unused_names(graph: fx.Graph, cuts: CutSet, facts: Facts) -> tuple[list[str]
     unused = {entry.name: entry for entry in cuts.entries if entry.name not in facts.matched}
     notes = []
     for name, entry in unused.items():
-        plain = [op for op in entry.overloads if not compat.has_out_argument(op)]
-        if not plain or not all(map(compat.is_composite, plain)):
+        plain = [op for op in entry.overloads if not has_out_argument(op)]
+        if not plain or not all(map(is_composite, plain)):
             continue
         remedy = "wrap the call in a torch.library.custom_op and name that"
         if remains := _possible_remains(name.partition(".")[0], graph):
@@ -79,10 +90,10 @@ def unused_names(graph: fx.Graph, cuts: CutSet, facts: Facts) -> tuple[list[str]
 
 def _possible_remains(name: str, graph: fx.Graph) -> list[str]:
     """In a graph with composite ops taken apart and no record of that, the ops that `name` may have become."""
-    nodes = [node for node in graph.nodes if isinstance(node.target, compat.OpOverload)]
-    if any(_PROVENANCE & node.meta.keys() or traits(node.target).composite for node in nodes):
+    nodes = [node for node in graph.nodes if isinstance(node.target, OpOverload)]
+    if any(_PROVENANCE & node.meta.keys() or op_facts(node.target).composite for node in nodes):
         return []
-    present = dict.fromkeys(traits(node.target).name for node in nodes)
+    present = dict.fromkeys(op_facts(node.target).name for node in nodes)
     if not name.startswith("aten::"):
         return list(present)
     stem = name.removeprefix("aten::")
@@ -90,29 +101,27 @@ def _possible_remains(name: str, graph: fx.Graph) -> list[str]:
     return [other for other in present if other.endswith(parts)]
 
 
-def _candidates(node: fx.Node, facts: Facts) -> tuple[Call, ...]:
+def _candidates(node: fx.Node, facts: Facts) -> tuple[OpCall, ...]:
     declared, observation = facts.declared(node), facts.observed.get(node)
     if observation is None:
         return declared
     # Running the node settled which overload it calls, unless that one is composite and so left no trace.
-    seen = {call.traits.name for call in observation.calls}
-    unseen = tuple(call for call in (*declared, *observation.entered) if call.traits.name not in seen)
+    seen = {call.facts.name for call in observation.calls}
+    unseen = tuple(call for call in (*declared, *observation.entered) if call.facts.name not in seen)
     return (*unseen, *observation.calls)
 
 
-def _inlined_entries(node: fx.Node, calls: tuple[Call, ...], cuts: CutSet) -> Iterator[Entry]:
+def _inlined_entries(node: fx.Node, calls: tuple[OpCall, ...], cuts: CutSet) -> Iterator[NamedCut]:
     """Tracing records on each node the function that it was made for."""
-    own = {call.traits.name for call in calls}
+    own = {call.facts.name for call in calls}
     if _ATTENTION in cuts.inlinable and own & _ATTENTION_KERNELS:
         yield from cuts.inlinable[_ATTENTION]
-    if not isinstance(node.target, (compat.OpOverload, compat.HigherOrderOperator)) or _PROVENANCE.isdisjoint(
-        node.meta
-    ):
+    if not isinstance(node.target, (OpOverload, HigherOrderOperator)) or _PROVENANCE.isdisjoint(node.meta):
         return
     decomposed = node.meta.get("original_aten")
     if decomposed is not node.target and (entries := cuts.by_overload.get(decomposed)):  # type: ignore[arg-type]
-        launches = any(call.traits.launches for call in calls)
-        if launches and compat.packet_name(entries[0].overloads[0]) not in own:
+        launches = any(call.facts.launches for call in calls)
+        if launches and packet_name(entries[0].overloads[0]) not in own:
             if entries[0].name.startswith("aten::") and not _was_kept_whole(entries, node.graph):
                 yield from entries
     for name, entries in cuts.inlinable.items():
@@ -120,7 +129,7 @@ def _inlined_entries(node: fx.Node, calls: tuple[Call, ...], cuts: CutSet) -> It
             yield from entries
 
 
-def _was_kept_whole(entries: list[Entry], graph: fx.Graph) -> bool:
+def _was_kept_whole(entries: list[NamedCut], graph: fx.Graph) -> bool:
     """Then other nodes from the same call, such as autocast's casts, are not parts of the op."""
     overloads = (op for entry in entries for op in entry.overloads)
     return any(graph.find_nodes(op="call_function", target=op, sort=False) for op in overloads)
@@ -130,7 +139,7 @@ def _was_traced_from(node: fx.Node, name: str) -> bool:
     if stack := node.meta.get("source_fn_stack"):
         packet = packet_of(stack[-1][1])
         if packet is not None:
-            return compat.packet_name(packet) == name
+            return packet_name(packet) == name
     if recorded := node.meta.get("torch_fn"):  # as "builtin_function_or_method.linear" or "OpOverload.op.default"
         kind, _, rest = str(recorded[1]).partition(".")
         function = rest.partition(".")[0]
@@ -152,7 +161,7 @@ class _Missing:
     __getattr__ = __bool__ = __eq__ = __ne__ = __hash__ = _refuse  # type: ignore[assignment]
 
 
-def _holds(entry: Entry, call: Call, node: fx.Node, facts: Facts) -> bool:
+def _holds(entry: NamedCut, call: OpCall, node: fx.Node, facts: Facts) -> bool:
     assert entry.when is not None
     complete = all(facts.value(argument) is not UNKNOWN for argument in node.all_input_nodes)
 
@@ -164,9 +173,9 @@ def _holds(entry: Entry, call: Call, node: fx.Node, facts: Facts) -> bool:
     given: Any = fx.node.map_arg(dict(call.kwargs), lookup)
     try:
         if hop_name(node) == "auto_functionalized_v2":
-            given = compat.functionalized_arguments(call.op, given)
+            given = functionalized_arguments(call.op, given)
         positional, keywords = list(args), {}
-        for parameter in compat.schema(call.op).arguments[len(args) :]:
+        for parameter in schema(call.op).arguments[len(args) :]:
             value = given.get(parameter.name, parameter.default_value)
             if parameter.kwarg_only:
                 keywords[parameter.name] = value
@@ -179,5 +188,5 @@ def _holds(entry: Entry, call: Call, node: fx.Node, facts: Facts) -> bool:
             return True  # an extra cut is slower, but a missed one is wrong
         raise OpNameError(
             f"The predicate of the rule for {entry.name} raised {error!r} at {source_line(node) or node.name}. It is "
-            f"called as {compat.schema(call.op)}, on fake tensors, which have sizes and dtypes but no values."
+            f"called as {schema(call.op)}, on fake tensors, which have sizes and dtypes but no values."
         ) from error

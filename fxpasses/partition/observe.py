@@ -11,11 +11,22 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
+from fxpasses.compat.fake_tensors import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    faking,
+    forget_constant,
+    new_fake_mode,
+)
+from fxpasses.compat.fx_modules import flatten_inputs, is_input_check
+from fxpasses.compat.operators import HigherOrderOperator, OpOverload
+from fxpasses.compat.pytrees import tree_map_only
+from fxpasses.compat.tensor_internals import storage_id
 from fxpasses.errors import OptionError
-from fxpasses.partition import compat
-from fxpasses.partition.calls import Call, calls_of, is_python_operator, is_torch_function, traits
+from fxpasses.ops.facts import OpCall, op_facts
+from fxpasses.partition.calls import calls_of, changes_host_state, is_python_operator, is_torch_function
 from fxpasses.partition.facts import UNKNOWN, Facts, Observation, attribute, bodies, stored_value, tensors
-from fxpasses.partition.hazards import changes_host_state
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +36,7 @@ def gather_facts(gm: fx.GraphModule, example_inputs: Sequence[Any] | None) -> Fa
     facts = Facts()
     placeholders = gm.graph.find_nodes(op="placeholder")
     inputs = tensors([stored_value(node) for node in placeholders])
-    modes = {tensor.fake_mode for tensor in inputs if isinstance(tensor, compat.FakeTensor)}
+    modes = {tensor.fake_mode for tensor in inputs if isinstance(tensor, FakeTensor)}
     # make_fx on real tensors makes each value in a mode of its own, and so forgets which of them overlap.
     facts.knows_input_aliasing = len(modes) <= 1 and all(stored_value(node) is not UNKNOWN for node in placeholders)
     mode = next(iter(modes), None)
@@ -37,7 +48,7 @@ def gather_facts(gm: fx.GraphModule, example_inputs: Sequence[Any] | None) -> Fa
         facts.knows_input_aliasing = True
     if start_over:
         given = tensors(list(facts.examples.values()))
-        mode = next((t.fake_mode for t in given if isinstance(t, compat.FakeTensor)), None) or compat.new_fake_mode()
+        mode = next((t.fake_mode for t in given if isinstance(t, FakeTensor)), None) or new_fake_mode()
     if mode is not None:
         _Runner(facts, mode).walk(gm.graph, start_over)
     return facts
@@ -50,7 +61,7 @@ def _bind(gm: fx.GraphModule, placeholders: list[fx.Node], example_inputs: Seque
         raise OptionError(
             f"example_inputs must be a tuple of the graph's positional arguments, not {type(example_inputs).__name__}."
         )
-    given = compat.flatten_inputs(gm.graph, example_inputs)
+    given = flatten_inputs(gm.graph, example_inputs)
     remaining, bound = list(given), {}
     for node in placeholders:
         if str(node.target).startswith("**"):
@@ -66,7 +77,7 @@ def _bind(gm: fx.GraphModule, placeholders: list[fx.Node], example_inputs: Seque
 
 
 class _Runner:
-    def __init__(self, facts: Facts, mode: compat.FakeTensorMode) -> None:
+    def __init__(self, facts: Facts, mode: FakeTensorMode) -> None:
         self.facts, self.mode = facts, mode
         self.live: dict[fx.Node, Any] = {}  # results as later nodes see them, after any `t_()` or `resize_()`
 
@@ -80,7 +91,7 @@ class _Runner:
             elif node.op == "get_attr" and (start_over or "val" not in node.meta):
                 fetched = attribute(node)
                 facts.values[node] = self.to_fake(fetched) if isinstance(fetched, torch.Tensor) else fetched
-            elif node.op.startswith("call") and not compat.is_input_check(node):
+            elif node.op.startswith("call") and not is_input_check(node):
                 if self.worth_running(node, value, start_over):
                     self.run(node)
                 for body in bodies(node):
@@ -88,9 +99,9 @@ class _Runner:
 
     def worth_running(self, node: fx.Node, value: Any, start_over: bool) -> bool:
         target = node.target
-        if isinstance(target, compat.OpOverload):
-            useful = value is UNKNOWN or traits(target).composite
-        elif isinstance(target, compat.HigherOrderOperator) or self.facts.tuple_behind(node):
+        if isinstance(target, OpOverload):
+            useful = value is UNKNOWN or op_facts(target).composite
+        elif isinstance(target, HigherOrderOperator) or self.facts.tuple_behind(node):
             useful = value is UNKNOWN
         elif node.op == "call_function" and not (is_torch_function(target) or is_python_operator(target)):
             useful = start_over  # the user's own Python runs only if they gave example inputs for that purpose
@@ -112,8 +123,8 @@ class _Runner:
             inputs = {n: self.live.get(n, UNKNOWN) for n in node.all_input_nodes}
             inputs = {n: self.snapshot(self.facts.value(n)) if v is UNKNOWN else v for n, v in inputs.items()}
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), inputs.__getitem__)
-            with compat.faking(self.mode):
-                if isinstance(node.target, compat.HigherOrderOperator):  # these refuse modes that they do not know
+            with faking(self.mode):
+                if isinstance(node.target, HigherOrderOperator):  # these refuse modes that they do not know
                     self.keep(node, node.target(*args, **kwargs))
                     return
                 with recorder, functions:
@@ -135,7 +146,7 @@ class _Runner:
 
     def keep(self, node: fx.Node, value: Any) -> None:
         for tensor in tensors(value):
-            compat.forget_constant(tensor)
+            forget_constant(tensor)
         self.live[node] = value
         self.facts.values[node] = self.snapshot(value)
 
@@ -147,22 +158,22 @@ class _Runner:
 
     def to_fake(self, value: Any) -> Any:
         def convert(tensor: torch.Tensor) -> torch.Tensor:
-            is_fake = isinstance(tensor, compat.FakeTensor)
+            is_fake = isinstance(tensor, FakeTensor)
             return tensor if is_fake else self.mode.from_tensor(tensor, static_shapes=True)
 
         return self.snapshot(_map_tensors(convert, value))
 
     def snapshot(self, value: Any) -> Any:
         """The same storages behind new tensors, so that in-place changes of shape leave the original alone."""
-        return _map_tensors(lambda tensor: compat.forget_constant(tensor.detach()), value)
+        return _map_tensors(lambda tensor: forget_constant(tensor.detach()), value)
 
 
 def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    return compat.pytree.tree_map_only(torch.Tensor, function, value) if tensors(value) else value
+    return tree_map_only(torch.Tensor, function, value) if tensors(value) else value
 
 
 def _storages(value: Any) -> set[int]:
-    return {compat.storage_id(tensor) for tensor in tensors(value)}
+    return {storage_id(tensor) for tensor in tensors(value)}
 
 
 def _invoke(node: fx.Node, state: dict[str, torch.Tensor], args: Any, kwargs: Any) -> Any:
@@ -173,10 +184,10 @@ def _invoke(node: fx.Node, state: dict[str, torch.Tensor], args: Any, kwargs: An
     return node.target(*args, **kwargs)
 
 
-class _OpRecorder(compat.TorchDispatchMode):
+class _OpRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[OpCall] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -186,12 +197,12 @@ class _OpRecorder(compat.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":  # a fake tensor being asked for its device
             return func(*args, **kwargs)
-        if func.namespace == "aten" and traits(func).composite and traits(func).launches:
+        if func.namespace == "aten" and op_facts(func).composite and op_facts(func).launches:
             with self:  # autograd would have taken it apart, but inference tensors skip autograd
                 result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        self.calls.append(Call(func, traits(func), args, kwargs))
+        self.calls.append(OpCall(func, args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -200,8 +211,8 @@ class _FunctionRecorder(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[OpCall] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls += [call for call in calls_of(func, args, kwargs or {}) if call.traits.composite]
+        self.calls += [call for call in calls_of(func, args, kwargs or {}) if call.facts.composite]
         return func(*args, **(kwargs or {}))

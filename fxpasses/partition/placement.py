@@ -7,7 +7,7 @@ into two halves that are solved on their own, and each step takes part in only l
 
 from __future__ import annotations
 
-from fxpasses.partition.dataflow import GRAPH_INPUT, Dataflow, Step, Storage
+from fxpasses.partition.dataflow import GRAPH_INPUT, Dataflow, FlowStep, Storage
 from fxpasses.partition.mincut import EARLY, FORBIDDEN, LATE, Cutter, Edge
 
 # Three ranks of cost, each out of reach of any sum of the next: bytes, moving a kernel, moving a view.
@@ -25,7 +25,7 @@ def place(flow: Dataflow, low: list[int], high: list[int], preferred: list[int])
 
 
 class _Placer:
-    def __init__(self, flow: Dataflow, movable: list[Step], low: list[int], high: list[int], preferred: list[int]):
+    def __init__(self, flow: Dataflow, movable: list[FlowStep], low: list[int], high: list[int], preferred: list[int]):
         self.low, self.high, self.preferred = low, high, preferred
         self.cutter = Cutter()
         self.touched: dict[int, list[Storage]] = {}
@@ -39,7 +39,7 @@ class _Placer:
             if _belongs_with_consumer(step, flow):
                 preferred[step.index] = high[step.index]
 
-    def solve(self, steps: list[Step], first: int, last: int) -> None:
+    def solve(self, steps: list[FlowStep], first: int, last: int) -> None:
         """Narrow the steps' ranges, which lie within `first` to `last`, to one stage each."""
         low, high = self.low, self.high
         steps = [step for step in steps if low[step.index] < high[step.index]]
@@ -58,7 +58,7 @@ class _Placer:
         self.solve([step for step in steps if high[step.index] <= boundary], first, boundary)
         self.solve([step for step in steps if low[step.index] > boundary], boundary + 1, last)
 
-    def network(self, steps: list[Step], boundary: int) -> list[Edge]:
+    def network(self, steps: list[FlowStep], boundary: int) -> list[Edge]:
         edges: list[Edge] = []
         undecided = {step.index for step in steps}
         users: dict[Storage, list[int]] = {}
@@ -84,7 +84,7 @@ class _Placer:
         return edges
 
 
-def _belongs_with_consumer(step: Step, flow: Dataflow) -> bool:
+def _belongs_with_consumer(step: FlowStep, flow: Dataflow) -> bool:
     """Views of inputs and weights, and tensors made from nothing: made late, they keep repeated layers alike."""
     if step.effects.launches:
         return (

@@ -6,10 +6,10 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fxpasses.diagnostics.wording import format_bytes, plural
 from fxpasses.partition.reading import read_plan
 from fxpasses.viz import notebook
 from fxpasses.viz.text import visible
-from fxpasses.wording import format_bytes, plural
 
 JSON_VERSION = 1
 

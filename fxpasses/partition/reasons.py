@@ -7,20 +7,24 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.partition import compat, hazards
-from fxpasses.partition.calls import SIZE_QUERIES, Call, hop_name
-from fxpasses.partition.facts import UNKNOWN, Facts, bodies, tensors
+from fxpasses.compat.operators import HigherOrderOperator, OpOverload
+from fxpasses.compat.symbolic_sizes import has_symbolic_sizes
+from fxpasses.graphs.sources import source_line
+from fxpasses.ops.cuts import CutSet, resolve_cuts
+from fxpasses.ops.facts import OpCall
+from fxpasses.ops.names import op_name
+from fxpasses.ops.tables import CONTROL_FLOW, LAUNCHERS, RNG_STATE, SCALAR_READS, SIZE_QUERIES, TRANSPARENT
+from fxpasses.partition.calls import changes_host_state, hop_name
+from fxpasses.partition.facts import UNKNOWN, Facts, bodies, label, tensors
 from fxpasses.partition.matching import named_reason
-from fxpasses.partition.names import CutSet, op_name, resolve_cuts
 from fxpasses.partition.plan import Reason
-from fxpasses.partition.sources import label, source_line
 
 HINTS = {
     "unsafe_tag": "Remove the cudagraph_unsafe tag from the op, if it is safe to capture.",
     "effect": "Move the call out of the compiled function.",
     "collective": "Put collectives next to each other, so that they share one cut.",
     "control_flow": "Compute both sides and choose with torch.where, or use a Python loop of fixed length.",
-    "higher_order": "Call the ops directly, or wrap them in a torch.library.custom_op.",
+    "higher_order": "OpCall the ops directly, or wrap them in a torch.library.custom_op.",
     "rng_state": "Use the default generator, and keep random ops out of checkpointed regions.",
     "host_state": "Switch the mode outside the traced function.",
     "host_read": "Keep the value in a tensor; for a boolean mask, use torch.where or masked_fill.",
@@ -63,15 +67,15 @@ def cut_reasons(node: fx.Node, cuts: Any, device: torch.device | str, facts: Fac
 def _op_finding(node: fx.Node, facts: Facts) -> _Finding | None:
     """What rules a node out because of the op that it calls."""
     hop = hop_name(node)
-    if hop in hazards.CONTROL_FLOW:
+    if hop in CONTROL_FLOW:
         return "control_flow", f"{label(node)} decides on the host what to run"
-    if hop in hazards.RNG_STATE:
+    if hop in RNG_STATE:
         return "rng_state", f"{label(node)} saves or sets a generator's state"
     if hop == "with_effects":
         return "effect", f"{op_name(node.args[1])} has an ordered side effect"
-    if hop is not None and hop not in hazards.TRANSPARENT and hop not in hazards.LAUNCHERS:
+    if hop is not None and hop not in TRANSPARENT and hop not in LAUNCHERS:
         return "higher_order", f"{label(node)} runs code that is not known to be safe to capture"
-    if hazards.changes_host_state(node):
+    if changes_host_state(node):
         return "host_state", f"{label(node)} changes a setting on the host"
     calls = facts.calls(node)
     if node in facts.observed:  # a composite op's own tags count too
@@ -84,28 +88,26 @@ def _op_finding(node: fx.Node, facts: Facts) -> _Finding | None:
     return None
 
 
-def _call_finding(call: Call, node: fx.Node, facts: Facts) -> _Finding | None:
-    op, name = call.op, call.traits.name
-    if call.traits.tagged_unsafe:
+def _call_finding(call: OpCall, node: fx.Node, facts: Facts) -> _Finding | None:
+    op, name = call.op, call.facts.name
+    if call.facts.tagged_unsafe:
         return "unsafe_tag", f"{op_name(op)} is tagged cudagraph_unsafe"
-    if call.traits.namespace in hazards.COLLECTIVE_NAMESPACES:
+    if call.facts.collective:
         return "collective", f"{op_name(op)} is a collective"
     if name in ("prims::_make_token", "prims::_sink_tokens") or facts.has_ordered_effect(op):
         if name != "aten::_linalg_check_errors":
             return "effect", f"{op_name(op)} has an ordered side effect"
-    if "generator" in call.traits.positions and call.argument("generator") is not None:
+    if "generator" in call.facts.positions and call.argument("generator") is not None:
         return "rng_state", f"{op_name(op)} draws from a generator of its own"
-    if not hazards.may_be_hazard(call):
-        return None
-    if hazards.has_data_dependent_shape(call, facts):
-        if not any(compat.is_symbolic(tensor) for tensor in tensors(facts.value(node))):
+    if call.waits_for_a_shape(facts.argument_value):
+        if not any(has_symbolic_sizes(tensor) for tensor in tensors(facts.value(node))):
             facts.from_data.add(node)  # traced on real tensors, or not at all
         return "data_dependent", f"{op_name(op)} has a result whose shape depends on the data"
-    if hazards.synchronizes(call, facts):
-        if name in hazards.SCALAR_READS and not facts.summary(node).unbacked and not facts.summary(node).devices:
+    if call.waits(facts.argument_value):
+        if name in SCALAR_READS and not facts.summary(node).unbacked and not facts.summary(node).devices:
             facts.from_data.add(node)
         return "host_read", f"{op_name(op)} makes the host wait for a value from the device"
-    if hazards.makes_sparse(call):
+    if call.facts.makes_sparse:
         return "sparse", f"{op_name(op)} makes a sparse tensor"
     return None
 
@@ -119,7 +121,7 @@ def _value_finding(node: fx.Node, device: torch.device, facts: Facts) -> _Findin
         if summary.foreign:
             kind = "rng_state" if summary.foreign == "Generator" else "object"
             return kind, f"{label(node)} involves a {summary.foreign}, which is not a tensor"
-        if not summary.strided or (not summary.devices and any(map(hazards.makes_sparse, facts.calls(involved)))):
+        if not summary.strided or (not summary.devices and any(c.facts.makes_sparse for c in facts.calls(involved))):
             return "sparse", f"{label(node)} involves a tensor that is not strided"
         if summary.unbacked or (involved is not node and not summary.devices and _is_read_scalar(involved, facts)):
             return "data_dependent", f"{label(node)} involves a size or a number that depends on the data"
@@ -134,7 +136,7 @@ def _value_finding(node: fx.Node, device: torch.device, facts: Facts) -> _Findin
         return None
     read = [d for argument in inputs for d in facts.summary(argument).devices]
     made = facts.summary(node).devices
-    copies = any(call.traits.name.endswith(("copy", "copy_", "::to", "device_put")) for call in facts.calls(node))
+    copies = any(call.facts.name.endswith(("copy", "copy_", "::to", "device_put")) for call in facts.calls(node))
     if copies and len({*read, *made}) > 1 and made:
         origin = next((d for d in read if d != made[0]), elsewhere)
         return "device_copy", f"{label(node)} copies from {origin} to {made[0]}"
@@ -156,9 +158,9 @@ def _is_read_scalar(node: fx.Node, facts: Facts) -> bool:
         if not isinstance(facts.value(current), (float, bool, torch.SymFloat, torch.SymBool)):
             continue
         current = facts.tuple_behind(current) or current
-        if any(call.traits.name in SIZE_QUERIES for call in facts.declared(current)) or current.target is getattr:
+        if any(call.facts.name in SIZE_QUERIES for call in facts.declared(current)) or current.target is getattr:
             continue
-        if isinstance(current.target, (compat.OpOverload, compat.HigherOrderOperator)):
+        if isinstance(current.target, (OpOverload, HigherOrderOperator)):
             return True
         if any(facts.summary(argument).devices for argument in current.all_input_nodes):
             return True

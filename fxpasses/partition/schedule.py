@@ -10,9 +10,9 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
 
-from fxpasses.partition.dataflow import GRAPH_INPUT, Dataflow, Step
+from fxpasses.diagnostics.wording import format_bytes
+from fxpasses.partition.dataflow import GRAPH_INPUT, Dataflow, FlowStep
 from fxpasses.partition.placement import place
-from fxpasses.wording import format_bytes
 
 # Reordering may raise the estimated peak by this share, or by this many bytes, whichever is more.
 MEMORY_SHARE = 0.10
@@ -23,7 +23,7 @@ MEMORY_BYTES = 64 * 2**20
 class Group:
     """The steps of one partition, in the order that they run."""
 
-    steps: list[Step]
+    steps: list[FlowStep]
     capturable: bool
 
 
@@ -50,7 +50,7 @@ def schedule(flow: Dataflow) -> tuple[list[Group], list[str]]:
     ]
 
 
-def peak_memory(flow: Dataflow, order: list[Step]) -> int:
+def peak_memory(flow: Dataflow, order: list[FlowStep]) -> int:
     """The most bytes that the graph's own tensors hold at once, if each is freed after its last use."""
     position = {step.index: place for place, step in enumerate(order)}
     change = [0] * (len(order) + 1)
@@ -65,7 +65,7 @@ def peak_memory(flow: Dataflow, order: list[Step]) -> int:
     return max(accumulate(change))
 
 
-def _flatten(groups: list[Group]) -> list[Step]:
+def _flatten(groups: list[Group]) -> list[FlowStep]:
     return [step for group in groups for step in group.steps]
 
 
@@ -88,7 +88,7 @@ def _arrange(flow: Dataflow, reach: int | None) -> list[Group]:
         preferred.append(stage)
     stages = place(flow, low, high, preferred)
 
-    gaps: list[list[Step]] = [[] for _ in range(len(cuts) + 1)]
+    gaps: list[list[FlowStep]] = [[] for _ in range(len(cuts) + 1)]
     for step in steps:
         if not step.reasons:
             gaps[home[step.index] if stays[step.index] else opened[stages[step.index]]].append(step)
@@ -125,7 +125,7 @@ def _fewest_gaps(windows: list[tuple[int, int]]) -> list[int]:
     return opened
 
 
-def _group(gaps: list[list[Step]], cuts: list[Step]) -> list[Group]:
+def _group(gaps: list[list[FlowStep]], cuts: list[FlowStep]) -> list[Group]:
     """A named cut stands alone. Automatic cuts, and views between them, share a partition."""
     groups: list[Group] = []
     shareable = False

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.partition import compat
+from fxpasses.compat.fx_modules import attach, copy_signature, is_input_check, share_state
+from fxpasses.compat.probing import private_apis_for
+from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.partition.dataflow import Dataflow
-from fxpasses.partition.describe import Piece, cut_into_pieces, describe
+from fxpasses.partition.describe import Section, cut_into_sections, describe
 from fxpasses.partition.facts import UNKNOWN, Facts, main_device
-from fxpasses.partition.names import resolve_cuts
 from fxpasses.partition.observe import gather_facts
 from fxpasses.partition.schedule import schedule
 from fxpasses.partition.verify import verify
-from fxpasses.versions import private_apis_for
 
 
 @contextlib.contextmanager
@@ -53,11 +53,11 @@ def apply_partition_pass(
     device = main_device(gm.graph, facts)
     flow = Dataflow(gm.graph, cuts, device, facts)
     groups, notes = schedule(flow)
-    pieces = cut_into_pieces(gm, flow, groups)
-    plan = describe(flow, pieces, cuts, device, notes)
+    sections = cut_into_sections(gm, flow, groups)
+    plan = describe(flow, sections, cuts, device, notes)
     verify(plan, flow)
-    split = _build(gm, flow, pieces)
-    compat.attach(split, "plan", plan)
+    split = _build(gm, flow, sections)
+    attach(split, "plan", plan)
     return split
 
 
@@ -73,49 +73,49 @@ def _as_graph_module(program: Any) -> fx.GraphModule:
     return module
 
 
-def _build(gm: fx.GraphModule, flow: Dataflow, pieces: list[Piece]) -> fx.GraphModule:
+def _build(gm: fx.GraphModule, flow: Dataflow, sections: list[Section]) -> fx.GraphModule:
     facts, graph = flow.facts, fx.Graph()
-    compat.copy_signature(gm.graph, graph)
+    copy_signature(gm.graph, graph)
     split = fx.GraphModule(torch.nn.Module(), fx.Graph(), class_name="SplitModule")
     split.training = gm.training
     split.meta.update(gm.meta)
-    compat.share_state(gm, split)
+    share_state(gm, split)
 
     copies: dict[fx.Node, fx.Node] = {}
-    checks = [node for node in gm.graph.find_nodes(op="call_module") if compat.is_input_check(node)]
+    checks = [node for node in gm.graph.find_nodes(op="call_module") if is_input_check(node)]
     for node in (*sorted(flow.inputs, key=lambda node: node.op != "placeholder"), *checks):
         copies[node] = _copy(node, graph, copies, facts)
         if node.op == "get_attr" and not hasattr(split, root := str(node.target).partition(".")[0]):
             setattr(split, root, getattr(gm, root))
-    for piece in pieces:
-        call = graph.create_node("call_module", piece.name, tuple(copies[node] for node in piece.inputs))
-        for position, node in enumerate(piece.outputs):
+    for section in sections:
+        call = graph.create_node("call_module", section.name, tuple(copies[node] for node in section.inputs))
+        for position, node in enumerate(section.outputs):
             copies[node] = graph.create_node("call_function", operator.getitem, (call, position), name=node.name)
             copies[node].meta.update(_value_meta(node, flow))
-        if all("val" in copies[node].meta for node in piece.outputs):
-            call.meta["val"] = tuple(copies[node].meta["val"] for node in piece.outputs)
+        if all("val" in copies[node].meta for node in section.outputs):
+            call.meta["val"] = tuple(copies[node].meta["val"] for node in section.outputs)
     _copy(gm.graph.output_node(), graph, copies, facts)
 
     split.graph = graph  # before the submodules are added, or torch would generate their code a second time
-    for piece in pieces:
-        split.add_module(piece.name, _submodule(gm, flow, piece))
+    for section in sections:
+        split.add_module(section.name, _submodule(gm, flow, section))
     if gm.graph.find_nodes(op="call_module", sort=False):
         split.register_state_dict_post_hook(_drop_repeated_keys)
         split.register_load_state_dict_post_hook(_excuse_repeated_keys)
     return split
 
 
-def _submodule(gm: fx.GraphModule, flow: Dataflow, piece: Piece) -> fx.GraphModule:
+def _submodule(gm: fx.GraphModule, flow: Dataflow, section: Section) -> fx.GraphModule:
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
-    for node in piece.inputs:
+    for node in section.inputs:
         copies[node] = graph.create_node("placeholder", node.name, name=node.name)
         copies[node].meta.update(_value_meta(node, flow))
-    subgraphs = [node for step in piece.group.steps for node in step.inputs if node in flow.subgraphs]
-    for node in (*dict.fromkeys(subgraphs), *piece.nodes):
+    subgraphs = [node for step in section.group.steps for node in step.inputs if node in flow.subgraphs]
+    for node in (*dict.fromkeys(subgraphs), *section.nodes):
         copies[node] = _copy(node, graph, copies, flow.facts)
-    graph.output(tuple(copies[node] for node in piece.outputs))
-    return fx.GraphModule(gm, graph, class_name=piece.name)
+    graph.output(tuple(copies[node] for node in section.outputs))
+    return fx.GraphModule(gm, graph, class_name=section.name)
 
 
 # A module that a partition calls is a child of both the partition and the top module. These two hooks leave it in

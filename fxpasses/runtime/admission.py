@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fxpasses.codegen.ir.program import map_leaves
+from fxpasses.compat.tensor_internals import in_dual_level, is_wrapper
 from fxpasses.devices import DeviceBackend
-from fxpasses.runtime import compat
+from fxpasses.ops.nests import map_leaves
 from fxpasses.runtime.script import Op, Receive, Script, Slot
 from fxpasses.runtime.tensors import Check, Symbols
 
@@ -37,7 +37,7 @@ class Admission:
                 reason = "batched_gradient"
             else:
                 args[slot] = check.conform(args[slot])
-        if compat.in_dual_level() and any(_is_strided(x) and forward_ad.unpack_dual(x)[1] is not None for x in args):
+        if in_dual_level() and any(_is_strided(x) and forward_ad.unpack_dual(x)[1] is not None for x in args):
             return "dual_tensor"
         return reason
 
@@ -47,7 +47,7 @@ def _is_strided(value: Any) -> bool:
 
 
 def _is_wrapper(value: Any) -> bool:
-    return _is_strided(value) and compat.is_wrapper(value)
+    return _is_strided(value) and is_wrapper(value)
 
 
 def run_eagerly(script: Script, backend: DeviceBackend, args: list[Any]) -> list[Any]:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, fx
 
 from fxpasses.codegen.errors import CompileError
-from fxpasses.codegen.ir.program import Buffer, Program, View, leaves, map_leaves, span
+from fxpasses.codegen.ir.program import Buffer, Program, View, span
 from fxpasses.codegen.ir.sizes import Size, distance_of, size_of
-from fxpasses.codegen.lower.graph import is_view
-from fxpasses.partition import op_name
+from fxpasses.ops.facts import is_view_op
+from fxpasses.ops.names import op_name
+from fxpasses.ops.nests import leaves, map_leaves
 from fxpasses.runtime.boundary import Boundary
 from fxpasses.runtime.script import Home, Op, Owned, Piece, Receive, Script, Show, Slot, Stage
 from fxpasses.runtime.tensors import Layout, require_shape
@@ -157,7 +158,7 @@ class _Assembly:
 
     def check_viewed(self, inputs: Sequence[fx.Node]) -> None:
         """A view that ATen takes of an input holds only for the strides that were traced."""
-        viewed = {stage.slots[0] for stage in self.stages if isinstance(stage, Op) and is_view(stage.target)}
+        viewed = {stage.slots[0] for stage in self.stages if isinstance(stage, Op) and is_view_op(stage.target)}
         slots = sorted(viewed & self.unchecked.keys())
         given = _symbol_places(inputs) if slots else {}
         for slot in slots:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, fx
 
-from fxpasses.codegen.ir.program import leaves
-from fxpasses.codegen.lower.graph import is_view
+from fxpasses.ops.facts import is_builtin, is_view_op
+from fxpasses.ops.nests import leaves
 from fxpasses.partition import Plan
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def _read_late(graph: fx.Graph, plan: Plan, saved: set[fx.Node]) -> frozenset[st
     """The backward counts as a late reader, since it may recompute from a result that eager would not have saved."""
     nodes = {node.name: node for node in graph.nodes}
     in_cuts = (nodes[info.name] for partition in plan.partitions if partition.is_cut for info in partition.nodes)
-    custom = {node for node in in_cuts if getattr(node.target, "namespace", "aten") not in ("aten", "prims")}
+    custom = {node for node in in_cuts if hasattr(node.target, "namespace") and not is_builtin(node.target)}
 
     def cuts_before(order: list[fx.Node]) -> dict[fx.Node, int]:
         counts, count = {}, 0
@@ -53,7 +53,7 @@ def _read_late(graph: fx.Graph, plan: Plan, saved: set[fx.Node]) -> frozenset[st
     def is_late(node: fx.Node) -> bool:
         if node in saved:
             return True
-        aliases = {user for user in node.users if is_view(user.target) or user.target is operator.getitem}
+        aliases = {user for user in node.users if is_view_op(user.target) or user.target is operator.getitem}
         return any(is_late(user) if user in aliases else planned.get(user, 0) > written[user] for user in node.users)
 
     results = list(custom)

@@ -14,9 +14,9 @@ from fxpasses.cache import Store, digest
 from fxpasses.codegen.compiler import Binary, Variant
 from fxpasses.codegen.errors import DoesNotFit
 from fxpasses.codegen.ir.launch import Source
-from fxpasses.counters import COUNTERS
 from fxpasses.devices import DeviceBackend
-from fxpasses.progress import progress
+from fxpasses.diagnostics.counters import COUNTERS
+from fxpasses.diagnostics.progress import progress
 
 # A loaded kernel is small, and graphs may hold its address, so none is ever unloaded.
 _LOADED: dict[tuple[Any, ...], Any] = {}

@@ -8,8 +8,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from fxpasses.runtime.compat import StorageWeakRef
 from fxpasses.runtime.kernels import Kernels
 from fxpasses.runtime.loans import Lender, Seat
 from fxpasses.runtime.pace import Pace

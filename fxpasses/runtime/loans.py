@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fxpasses.runtime import compat, references
+from fxpasses.compat.storage_counts import storage_uses
+from fxpasses.runtime import references
 from fxpasses.runtime.tensors import Layout
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Loan:
         with torch.inference_mode(False):  # the same loan may serve outside inference mode next time
             self.base = torch.empty(-(-nbytes // dtype.itemsize), dtype=dtype, device=device)
         self.storage = self.base.untyped_storage()
-        self.uses = compat.storage_uses(self.storage)
+        self.uses = storage_uses(self.storage)
         self.views: dict[tuple[Layout, ...], list[Tensor]] = {}
         self.shown: list[Tensor] = []  # the only views that anyone can have been given since it was last free
         self.place = self.storage.data_ptr(), self.storage.nbytes()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from fxpasses.counters import COUNTERS
-from fxpasses.notices import warn
+from fxpasses.diagnostics.counters import COUNTERS
+from fxpasses.diagnostics.notices import warn
 from fxpasses.options import Options
 
 _UNCAPTURED = "Calls of a compiled graph keep running with no CUDA graph, which is several times slower"

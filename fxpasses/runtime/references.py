@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpasses.runtime import compat
-from fxpasses.versions import holds
+from fxpasses.compat.fake_tensors import unset_fake_temporarily
+from fxpasses.compat.probing import holds
+from fxpasses.compat.storage_counts import storage_uses, use_count
+from fxpasses.compat.tensor_internals import storage_address
 
 
 def holders(tensor: Tensor) -> int:
@@ -26,12 +28,12 @@ def holders(tensor: Tensor) -> int:
 
 def _storage_holders(tensor: Tensor) -> int:
     storage = tensor.untyped_storage()
-    return sys.getrefcount(storage) + compat.storage_uses(storage).value
+    return sys.getrefcount(storage) + storage_uses(storage).value
 
 
 def shares_storage(tensor: Tensor) -> bool:
     """Whether anything but this tensor may refer to its memory."""
-    return not counts_work() or (compat.use_count(compat.storage_address(tensor)) > 1 and _has_holders(tensor))
+    return not counts_work() or (use_count(storage_address(tensor)) > 1 and _has_holders(tensor))
 
 
 def _has_holders(tensor: Tensor) -> bool:
@@ -47,8 +49,8 @@ def _storage_alone() -> int:
 NAMES = {
     "refs": sys.getrefcount,
     "has_holders": _has_holders,
-    "storage_address": compat.storage_address,
-    "use_count": compat.use_count,
+    "storage_address": storage_address,
+    "use_count": use_count,
 }
 
 
@@ -82,7 +84,7 @@ def counts_work() -> bool:
 
 
 def _sample() -> Tensor:
-    with compat.unset_fake_temporarily(), torch.inference_mode(False):
+    with unset_fake_temporarily(), torch.inference_mode(False):
         return torch.empty(1, dtype=torch.float32, device="cpu")
 
 
@@ -100,7 +102,7 @@ def _trials() -> Iterator[bool]:
     yield not is_held(id)
     views = [_sample()]
     loan = SimpleNamespace(storage=views[0].untyped_storage())
-    loan.uses, fingerprint = compat.storage_uses(loan.storage), fingerprint_function(1)
+    loan.uses, fingerprint = storage_uses(loan.storage), fingerprint_function(1)
     alone = fingerprint(loan, views)
     for hold in (lambda x: x, _as_gradient, Tensor.detach, Tensor.untyped_storage):
         holder = hold(views[0])

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, NoReturn
 from torch import Tensor
 
 from fxpasses.codegen.ir.program import Buffer
-from fxpasses.counters import COUNTERS
+from fxpasses.compat.probing import private_apis_for
 from fxpasses.devices import BrokenCapture
+from fxpasses.diagnostics.counters import COUNTERS
 from fxpasses.errors import DeviceError
 from fxpasses.runtime.pace import Pace
 from fxpasses.runtime.recording import Recording
@@ -17,7 +18,6 @@ from fxpasses.runtime.script import Piece, Script
 from fxpasses.runtime.sizing import SizedPiece
 from fxpasses.runtime.tensors import require_memory
 from fxpasses.runtime.work import library_buffers
-from fxpasses.versions import private_apis_for
 
 if TYPE_CHECKING:
     from fxpasses.runtime.lane import SharedMemory

@@ -15,10 +15,12 @@ from typing import Any
 
 import torch
 
-from fxpasses.codegen.ir.program import leaves
-from fxpasses.counters import COUNTERS
+from fxpasses.compat.operators import unwrapped
+from fxpasses.compat.quick_calls import allocator, below_autograd
 from fxpasses.devices import DeviceBackend
-from fxpasses.runtime import compat, references
+from fxpasses.diagnostics.counters import COUNTERS
+from fxpasses.ops.nests import leaves
+from fxpasses.runtime import references
 from fxpasses.runtime.replay import launch_failed, watched_roots
 from fxpasses.runtime.script import Op, Piece, Receive, Script, Show, Slot
 
@@ -69,8 +71,8 @@ class _Writer:
         self.seated: set[int] = set()
         self.constants: dict[str, Any] = {
             "__builtins__": builtins,  # an op written in C++ imports modules through those of its caller
-            "allocate": compat.allocator(script.device),
-            "below_autograd": compat.below_autograd,
+            "allocate": allocator(script.device),
+            "below_autograd": below_autograd,
             "counters": COUNTERS,
             "label": torch.profiler.record_function,
             "launch_failed": launch_failed,
@@ -115,7 +117,7 @@ class _Writer:
         return lines + [f"del {', '.join(dead)}"] * bool(dead)
 
     def call(self, op: Op) -> str:
-        function = self.constant(self.backend.adapt(op.target) or compat.unwrapped(op.target))
+        function = self.constant(self.backend.adapt(op.target) or unwrapped(op.target))
         keywords = [f"**{self.argument(op.kwargs)}"] * bool(op.kwargs)
         return f"{function}({', '.join([*map(self.argument, op.args), *keywords])})"
 

@@ -10,11 +10,14 @@ from typing import Any
 from weakref import WeakSet
 
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from fxpasses.compat.address_guard import address_test
+from fxpasses.compat.probing import private_apis_for
+from fxpasses.compat.quick_calls import is_profiling
 from fxpasses.devices import DeviceBackend
-from fxpasses.notices import runs_eagerly
+from fxpasses.diagnostics.notices import runs_eagerly
 from fxpasses.options import Options
-from fxpasses.runtime import compat
 from fxpasses.runtime.admission import Admission, run_eagerly
 from fxpasses.runtime.kernels import Kernels
 from fxpasses.runtime.lane import Binding, Lane
@@ -24,7 +27,6 @@ from fxpasses.runtime.script import Script
 from fxpasses.runtime.sizing import Sizing
 from fxpasses.runtime.verification import verified
 from fxpasses.runtime.vetting import Vetting
-from fxpasses.versions import private_apis_for
 
 _MAX_LANES = 8
 _REMEMBERED_KEYS, _REMEMBERED_SIZINGS = 4096, 256
@@ -59,7 +61,7 @@ class Runner:
         self.seen: dict[Key, None] = {}
         self.seen_weights: dict[tuple[int, ...], None] = {}
         self.threads: set[int] = set()
-        self.last_weights: dict[int, tuple[int, compat.StorageWeakRef]] = {}
+        self.last_weights: dict[int, tuple[int, StorageWeakRef]] = {}
         self.replacements: Counter[int] = Counter()
         self.lock = threading.RLock()
 
@@ -92,7 +94,7 @@ class Runner:
                     return self._run_uncaptured(found, sizes, args)
                 binding = lane.likely[clue] = found
             binding.last_call = pace.calls
-            if compat.is_profiling():
+            if is_profiling():
                 return self.routine(frozenset(static), True).function(binding.names)(args)
             return binding.run(args)
         finally:
@@ -101,7 +103,7 @@ class Runner:
     def _run_uncaptured(self, reason: str, sizes: tuple[int, ...], args: list[Any]) -> list[Any]:
         if self.partitions:
             self.pace.ran_uncaptured(reason, self.partitions)
-        return self.uncaptured(sizes, compat.is_profiling())(args)
+        return self.uncaptured(sizes, is_profiling())(args)
 
     def _run_eagerly(self, reason: str, args: list[Any]) -> list[Any]:
         if self.partitions:
@@ -132,7 +134,7 @@ class Runner:
             names = lane.names(sizing, set(static), self.pace)
             run = self.routine(frozenset(static), False).function(names)
             weights = [self.last_weights[slot][1] for slot in static]
-            lane.bindings[key] = Binding(run, names, weights, compat.address_test(static, key[1]))
+            lane.bindings[key] = Binding(run, names, weights, address_test(static, key[1]))
             self.pace.recorded()
             return lane.bindings[key]
 
@@ -155,7 +157,7 @@ class Runner:
             last = self.last_weights.get(slot)
             if last is None or last[0] != address or last[1].expired():
                 self.replacements[slot] += last is not None and last[1].expired()
-                self.last_weights[slot] = address, compat.StorageWeakRef(args[slot].untyped_storage())
+                self.last_weights[slot] = address, StorageWeakRef(args[slot].untyped_storage())
         settled = tuple(slot for slot in self.static if self.replacements[slot] <= _REPLACEMENTS)
         if len(settled) < len(self.static):
             self.static = settled  # older keys are longer, and so never match again

@@ -13,8 +13,9 @@ from typing import Any, Literal
 
 import torch
 
-from fxpasses.codegen.ir.program import Buffer, Program, leaves
+from fxpasses.codegen.ir.program import Buffer, Program
 from fxpasses.codegen.ir.sizes import Size, hint
+from fxpasses.ops.nests import leaves
 from fxpasses.runtime.tensors import Layout
 
 

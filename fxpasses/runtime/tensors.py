@@ -10,8 +10,10 @@ from torch import Tensor
 
 from fxpasses.codegen.ir.program import View, is_disjoint
 from fxpasses.codegen.ir.sizes import Size, evaluate, normal
+from fxpasses.compat.layout_guard import likeness_test
+from fxpasses.compat.quick_calls import reinterpret
+from fxpasses.compat.tensor_internals import is_wrapper, is_zero_tensor, set_flags
 from fxpasses.errors import VerificationError
-from fxpasses.runtime import compat
 
 Symbols = Mapping[str, int]
 
@@ -39,10 +41,10 @@ class Layout(NamedTuple):
         """The tensor of this layout in `root`'s memory."""
         dtype, sizes, strides, offset, conjugated, negated = self
         if root.dtype is dtype and not (conjugated or negated or root.is_conj() or root.is_neg()):
-            return compat.reinterpret(root, sizes, strides, (start + offset) // dtype.itemsize)
+            return reinterpret(root, sizes, strides, (start + offset) // dtype.itemsize)
         first = (root.storage_offset() * root.itemsize + start + offset) // dtype.itemsize
         tensor = root.new_empty(0, dtype=dtype).set_(root.untyped_storage(), first, sizes, strides)
-        compat.set_flags(tensor, conjugated, negated)
+        set_flags(tensor, conjugated, negated)
         return tensor
 
 
@@ -62,7 +64,7 @@ def conform(tensor: Any, layout: Layout, device: torch.device, origin: str, may_
         raise _mismatch(tensor, layout, device, origin)
     if not tensor.numel() or (_has_strides(tensor, layout.strides) and _is_plain(tensor, layout)):
         return tensor
-    if not compat.is_wrapper(tensor) and not compat.is_zero_tensor(tensor):
+    if not is_wrapper(tensor) and not is_zero_tensor(tensor):
         require_memory(tensor, origin)
     copy = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
     once = tuple(slice(1 if stride == 0 else None) for stride in layout.strides)
@@ -71,7 +73,7 @@ def conform(tensor: Any, layout: Layout, device: torch.device, origin: str, may_
             f"{origin} was traced as giving the strides {list(layout.strides)}, in which elements overlap, but "
             f"gave {list(tensor.stride())}. Make its fake implementation agree with the real one."
         )
-    compat.set_flags(copy, layout.conjugated, layout.negated)
+    set_flags(copy, layout.conjugated, layout.negated)
     copy[once].copy_(tensor[once])
     return copy
 
@@ -84,7 +86,7 @@ def _has_strides(tensor: Tensor, strides: tuple[Size, ...]) -> bool:
 def _is_plain(tensor: Tensor, layout: Layout) -> bool:
     """Whether its memory holds its values, with no lazy step in between but those that the layout has."""
     flags = tensor.is_conj(), tensor.is_neg()
-    return flags == (layout.conjugated, layout.negated) and not compat.is_wrapper(tensor) and _has_memory(tensor)
+    return flags == (layout.conjugated, layout.negated) and not is_wrapper(tensor) and _has_memory(tensor)
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -122,7 +124,7 @@ class Check:
 
     def conform(self, value: Any) -> Tensor:
         tensor = conform(value, self.layout, self.device, self.origin, self.may_overlap)
-        self.passes = compat.likeness_test(tensor)
+        self.passes = likeness_test(tensor)
         return tensor
 
 

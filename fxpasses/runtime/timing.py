@@ -17,10 +17,10 @@ from fxpasses.codegen.ir.launch import Launch
 from fxpasses.codegen.ir.program import Program, View
 from fxpasses.codegen.ir.sizes import TRACED, hint
 from fxpasses.codegen.target import Target
-from fxpasses.counters import COUNTERS
-from fxpasses.notices import warn
-from fxpasses.progress import progress
-from fxpasses.runtime import compat
+from fxpasses.compat.quick_calls import below_autograd
+from fxpasses.diagnostics.counters import COUNTERS
+from fxpasses.diagnostics.notices import warn
+from fxpasses.diagnostics.progress import progress
 from fxpasses.runtime.kernels import Kernels
 from fxpasses.runtime.recording import Recording
 from fxpasses.runtime.work import Memory, Work
@@ -42,7 +42,7 @@ def time_programs(kernels: Kernels, target: Target, title: str, trials: Sequence
     copies = max(1, min(2 * target.cache_bytes // max(nbytes, 1) + 1, _MAX_COPIES))
     inputs = [[_filled(view, kernels.device, generator) for view in programs[0].inputs if view] for _ in range(copies)]
     times, expected = [], None
-    with compat.below_autograd(), torch.autocast(kernels.device.type, enabled=False):
+    with below_autograd(), torch.autocast(kernels.device.type, enabled=False):
         for program, ok in zip(progress(programs, f"tuning {title}", len(programs)), usable, strict=True):
             outputs = [torch.zeros(hint(v.buffer.numel), dtype=v.dtype, device=kernels.device) for v in program.outputs]
             buffers = [view.buffer for view in (*program.inputs, *program.outputs) if view]

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpasses.codegen.ir.program import Buffer, View, leaves, map_leaves
+from fxpasses.codegen.ir.program import Buffer, View
 from fxpasses.codegen.ir.sizes import evaluate
 from fxpasses.errors import VerificationError
-from fxpasses.partition import op_name
+from fxpasses.ops.facts import only_allocates
+from fxpasses.ops.names import op_name
+from fxpasses.ops.nests import leaves, map_leaves
 from fxpasses.runtime.script import Op, Script, Slot
 from fxpasses.runtime.sizing import SizedPiece
 from fxpasses.runtime.tensors import Layout
@@ -107,7 +109,7 @@ def _run_with_aten(script: Script, inputs: list[Any], effects: dict[str, deque[A
                     ours.copy_(after)
         else:
             frame[op.result] = op.target(*args, **kwargs)
-            if name.startswith("aten::") and "empty" in name:
+            if only_allocates(op.target):
                 _zero(frame[op.result])
     return [frame[slot] for slot in script.results]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fxpasses.codegen.ir.program import leaves
 from fxpasses.devices import DeviceBackend
-from fxpasses.notices import warn
+from fxpasses.diagnostics.notices import warn
+from fxpasses.ops.nests import leaves
 from fxpasses.runtime.references import holders
 from fxpasses.runtime.work import SizedCall, Work
 

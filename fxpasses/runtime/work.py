@@ -10,10 +10,12 @@ from torch import Tensor
 
 from fxpasses.codegen.compiler import Variant
 from fxpasses.codegen.ir.launch import Launch, Pointer
-from fxpasses.codegen.ir.program import Buffer, Call, Program, View, leaves, map_leaves, predecessors
+from fxpasses.codegen.ir.program import Buffer, Call, Program, View, predecessors
 from fxpasses.codegen.ir.sizes import TRACED, evaluate
+from fxpasses.compat.operators import unwrapped
+from fxpasses.compat.quick_calls import allocator
 from fxpasses.devices import KernelTask
-from fxpasses.runtime import compat
+from fxpasses.ops.nests import leaves, map_leaves
 from fxpasses.runtime.arena import Life, Packing, pack
 from fxpasses.runtime.kernels import Kernels
 from fxpasses.runtime.references import shares_storage
@@ -61,7 +63,7 @@ def compile_programs(kernels: Kernels, programs: Iterable[Program]) -> None:
 class SizedCall:
     def __init__(self, step: Call, symbols: Symbols, kernels: Kernels, users: Mapping[Buffer, list[int]]) -> None:
         self.step, self.symbols, self.device = step, symbols, kernels.device
-        self.function = kernels.backend.adapt(step.target) or compat.unwrapped(step.target)
+        self.function = kernels.backend.adapt(step.target) or unwrapped(step.target)
         # Fake implementations are often loose about results that nobody reads, so those are not looked at.
         self.wanted = [(i, view) for i, view in enumerate(step.results) if view and len(users[view.buffer]) > 1]
         views = [view for view in leaves((step.args, step.kwargs, step.results)) if isinstance(view, View)]
@@ -103,7 +105,7 @@ class SizedCall:
 class Work:
     def __init__(self, program: Program, symbols: Symbols, kernels: Kernels) -> None:
         self.program, self.symbols, self.kernels = program, symbols, kernels
-        self.allocate = compat.allocator(kernels.device)
+        self.allocate = allocator(kernels.device)
         self.users: dict[Buffer, list[int]] = {}
         for i, step in enumerate(program.steps):
             for buffer in step.buffers:

@@ -1,13 +1,15 @@
 """A backend that runs the front end and then plain ATen, and keeps the graphs for inspection."""
 
 import pickle
+from functools import partial
 
 import torch
 from torch import fx
 
-from fxpasses.frontend import simplify, trace
-from fxpasses.frontend.nodes import storages
-from fxpasses.partition import resolve_cuts
+from fxpasses.frontend import trace
+from fxpasses.graphs.nodes import storages
+from fxpasses.ops.cuts import resolve_cuts
+from fxpasses.passes import BEFORE_TRACING, ON_JOINT_GRAPH, run_passes, simplify
 
 
 class AtenRunner:
@@ -46,7 +48,14 @@ class Backend:
 
     def __call__(self, gm, inputs):
         options = {"cuts": self.cuts, "decompositions": self.decompositions, **self.options}
-        return trace(gm, inputs, compile_graph=self.compile_graph, **options)
+        return trace(
+            gm,
+            inputs,
+            prepare=partial(run_passes, BEFORE_TRACING, cuts=self.cuts),
+            prepare_joint=partial(run_passes, ON_JOINT_GRAPH, cuts=self.cuts),
+            compile_graph=self.compile_graph,
+            **options,
+        )
 
     def compile_graph(self, graph):
         simplify(graph.gm, self.cuts)

@@ -6,9 +6,10 @@ import threading
 import pytest
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
 from fxpasses.cache import Store
-from fxpasses.frontend import GraphCache, compat
+from fxpasses.frontend import GraphCache
 from tests.frontend.custom_ops import bump, tag
 from tests.frontend.harness import AtenRunner, Backend
 
@@ -141,12 +142,12 @@ def test_a_failure_to_load_is_not_hidden(start, monkeypatch):
 def test_other_backends_cache_as_before(start, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("inductor")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder))
-    compat.AOTAutogradCache._write_to_local_cache("theirs", pickle.dumps(TheirEntry()))
+    AOTAutogradCache._write_to_local_cache("theirs", pickle.dumps(TheirEntry()))
     found = []
 
     def runner(gm: fx.GraphModule):
         def look_up():
-            found.append(compat.AOTAutogradCache._lookup("theirs", True, False, [], {}, None))
+            found.append(AOTAutogradCache._lookup("theirs", True, False, [], {}, None))
 
         thread = threading.Thread(target=look_up)
         thread.start()

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from fxpasses.frontend.nodes import storages
+from fxpasses.graphs.nodes import storages
 from tests.frontend.custom_ops import ordered
 from tests.frontend.harness import Backend, compiled
 

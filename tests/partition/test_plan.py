@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from fxpasses.errors import VerificationError
-from fxpasses.partition import Plan, ValueInfo, apply_partition_pass, resolve_cuts
+from fxpasses.ops.cuts import resolve_cuts
+from fxpasses.partition import Plan, ValueInfo, apply_partition_pass
 from fxpasses.partition.dataflow import Dataflow
 from fxpasses.partition.facts import Facts
 from fxpasses.partition.verify import verify

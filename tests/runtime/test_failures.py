@@ -182,7 +182,7 @@ def test_library_calls_are_recorded_through_torch_where_its_allocator_needs_that
     def fn(x):
         return mix(x.sort().values).topk(3).values + 1
 
-    monkeypatch.setattr("fxpasses.devices.compat.allocator_must_know_of_captures", lambda: True)
+    monkeypatch.setattr("fxpasses.devices.cuda_graphs.allocator_must_know_of_captures", lambda: True)
     compiled = cuda_target.compile(fn, MIX, dynamic=True)
     check(compiled, fn, lambda step: (torch.randn(8 << step // 3, 4096, device="cuda"),), calls=12)
     cuda_target.assert_replayed()

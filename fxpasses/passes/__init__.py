@@ -1,0 +1,56 @@
+"""The passes, in the order in which they run. Each changes a graph in place, and keeps its fake values right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch import fx
+
+from fxpasses.ops.cuts import CutSet
+from fxpasses.passes.data_checks import explain_checks_of_data
+from fxpasses.passes.dead_code import remove_dead_code
+from fxpasses.passes.effect_tokens import unwrap_effects
+from fxpasses.passes.heads import share_repeated_heads
+from fxpasses.passes.literals import fold_literals
+from fxpasses.passes.masks import simplify_attention_masks
+from fxpasses.passes.redundancy import remove_redundancy
+from fxpasses.passes.reinplace import reinplace_writes
+from fxpasses.passes.scalars import move_scalars
+from fxpasses.passes.strided_views import rebase_as_strided
+
+Pass = Callable[[fx.GraphModule, CutSet], None]
+
+# On Dynamo's graph, before AOTAutograd chooses attention's kernel and its backward.
+BEFORE_TRACING: tuple[Pass, ...] = (explain_checks_of_data, simplify_attention_masks, share_repeated_heads)
+
+# On the forward and the backward together, so that one value is not saved twice.
+ON_JOINT_GRAPH: tuple[Pass, ...] = (remove_redundancy,)
+
+# On each ATen graph, before it is partitioned.
+BEFORE_PARTITIONING: tuple[Pass, ...] = (
+    unwrap_effects,
+    fold_literals,
+    move_scalars,
+    rebase_as_strided,
+    remove_dead_code,
+    # Before anything is merged, tensors share memory only where they do in eager, so a mutating op may see that.
+    reinplace_writes,
+    remove_redundancy,
+    remove_dead_code,
+)
+
+
+def run_passes(
+    passes: Sequence[Pass], gm: fx.GraphModule, cuts: CutSet, log: list[tuple[str, str]] | None = None
+) -> None:
+    """`log` gains each pass's name, with the graph's text after it."""
+    for each in passes:
+        each(gm, cuts)
+        if log is not None:
+            log.append((each.__name__, gm.print_readable(print_output=False, include_stride=True)))
+
+
+def simplify(gm: fx.GraphModule, cuts: CutSet, log: list[tuple[str, str]] | None = None) -> None:
+    """Makes one of AOTAutograd's graphs ready for the partitioner."""
+    run_passes(BEFORE_PARTITIONING, gm, cuts, log)
+    gm.recompile()

@@ -1,0 +1,189 @@
+"""Drop attention masks that hide nothing, and turn causal ones into `is_causal=True`.
+
+Model libraries build a mask when they are traced and pass none in eager, and a mask rules out the fastest kernels.
+This runs on Dynamo's graph, since AOTAutograd has to choose the kernel and its backward.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxpasses.compat.fake_tensors import FakeTensor, TorchDispatchMode, python_dispatcher, real_tensors
+from fxpasses.compat.higher_order_ops import tag_activation_checkpoint
+from fxpasses.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fxpasses.compat.pytrees import tree_leaves, tree_map_only
+from fxpasses.compat.tensor_internals import is_transformed, storage_id, write_count
+from fxpasses.graphs import nodes
+from fxpasses.graphs.attention import arguments_of, attention_calls, example, set_arguments
+from fxpasses.graphs.nodes import aten, storages
+from fxpasses.ops.cuts import CutSet
+from fxpasses.ops.facts import is_builtin, op_facts
+from fxpasses.passes import mask_formulas
+from fxpasses.passes.mask_formulas import Unprovable
+
+# The position of an argument that lends only its shape, type or device.
+_TEMPLATE = dict.fromkeys(("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like"), 0)
+_TEMPLATE |= dict.fromkeys(("to", "type_as", "expand_as"), 1)
+_EVALUATION_LIMIT = 1 << 24  # elements
+
+
+def simplify_attention_masks(gm: fx.GraphModule, cuts: CutSet) -> None:
+    attention = attention_calls(gm, cuts)
+    if not attention:
+        return
+    prover = _Prover([node for module in nodes.graphs_of(gm) for node in module.graph.nodes], cuts)
+    verdicts: dict[object, str | None] = {}
+    for node in attention:
+        arguments = arguments_of(node)
+        mask = arguments.get("attn_mask")
+        if not isinstance(mask, fx.Node) or arguments.get("is_causal", False) is not False:
+            continue
+        lengths = [example(arguments[name]).shape[-2] for name in ("query", "key")]
+        key = (prover.outer.get(mask, mask), str(lengths))
+        if key not in verdicts:
+            verdicts[key] = prover.classify(mask, lengths)
+        if verdicts[key] is not None:
+            set_arguments(node, arguments | {"attn_mask": None, "is_causal": verdicts[key] == "causal"})
+    if any(verdicts.values()):
+        for module in nodes.graphs_of(gm):
+            module.recompile()
+
+
+class _Prover:
+    """Runs a mask's ancestors again on fake tensors, and follows their values op by op."""
+
+    def __init__(self, everything: list[fx.Node], cuts: CutSet) -> None:
+        self.cuts = cuts
+        self.outer: dict[fx.Node, Any] = {}  # what a checkpointed region's placeholders stand for
+        self.writes: dict[int, set[int | None]] = {}  # by storage: the write counts of the tensors in it
+        for node in everything:
+            if any(map(is_transformed, tree_leaves(example(node)))):
+                continue
+            if isinstance(fake := example(node), Tensor):
+                self.writes.setdefault(storage_id(fake), set()).add(write_count(fake))
+            if node.target is tag_activation_checkpoint:
+                body = getattr(node.graph.owning_module, node.all_input_nodes[0].target)  # type: ignore[arg-type]
+                self.outer.update(zip(body.graph.find_nodes(op="placeholder"), node.args[1:]))
+            elif _may_write_uncounted(node.target):
+                for storage in storages(example(node.all_input_nodes)):
+                    self.writes.setdefault(storage, set()).add(None)
+        # A region's body comes after the graph that calls it, but its nodes follow only their own ancestors.
+        self.order = {node: i for i, node in enumerate(everything)}
+
+    def classify(self, mask: fx.Node, lengths: list[Any]) -> str | None:
+        """Gives "open" if the mask hides nothing, "causal" if it hides just the later keys, else None."""
+        try:
+            steps = self._ancestors(mask)
+            shapes = [fake.shape for fake in map(example, steps) if isinstance(fake, Tensor)]
+            fixed = all(isinstance(size, int) for shape in (*shapes, lengths) for size in shape)
+            symbols = any(isinstance(example(x), torch.SymInt) for step in steps for x in step.all_input_nodes)
+            if fixed and not symbols and max(shape.numel() for shape in shapes) <= _EVALUATION_LIMIT:
+                return _classify_values(self._replay(steps, mask, _evaluate), lengths)
+            formula = self._replay(steps, mask, mask_formulas.apply)
+            return mask_formulas.classify(formula, example(mask).shape, lengths)
+        except Unprovable:
+            return None
+
+    def _ancestors(self, mask: fx.Node) -> list[fx.Node]:
+        found: set[fx.Node] = set()
+        pending = [mask]
+        while pending:
+            node = pending.pop()
+            if node in found or isinstance(example(node), torch.SymInt):
+                continue
+            found.add(node)
+            if node in self.outer:
+                pending.append(self.outer[node])
+                continue
+            module = getattr(node.target, "__module__", None) or ""
+            if node.op not in ("call_function", "call_method") or "functorch" in module:
+                raise Unprovable
+            if isinstance(node.target, HigherOrderOperator):
+                raise Unprovable
+            template = _TEMPLATE.get(getattr(node.target, "__name__", str(node.target)))
+            fx.map_arg(([x for i, x in enumerate(node.args) if i != template], node.kwargs), pending.append)
+        return sorted(found, key=self.order.__getitem__)
+
+    def _replay(self, steps: list[fx.Node], mask: fx.Node, rule: Callable[..., Any]) -> Any:
+        fakes: dict[fx.Node, Any] = {}
+        follower = _Follower(rule, self.cuts)
+        with torch.inference_mode(False), example(mask).fake_mode, python_dispatcher(), follower:
+            for node in steps:
+                if node in self.outer:
+                    fakes[node] = fakes.get(self.outer[node], example(node))
+                    continue
+                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: fakes.get(x, example(x)))  # type: ignore
+                call: Any = getattr(Tensor, node.target, None) if isinstance(node.target, str) else node.target
+                if call is None:
+                    raise Unprovable
+                fakes[node] = call(*args, **kwargs)
+        for node, fake in fakes.items():
+            # Dynamo's tensors have seen every write in the graph. Ours must have seen the same ones.
+            if isinstance(fake, Tensor):
+                traced = example(node)
+                if self.writes[storage_id(traced)] != {write_count(fake)} or traced.dtype != fake.dtype:
+                    raise Unprovable
+        return follower.value_of(fakes[mask])
+
+
+def _may_write_uncounted(target: Any) -> bool:
+    if isinstance(target, OpOverloadPacket):
+        return any(_may_write_uncounted(getattr(target, name)) for name in target.overloads())
+    if isinstance(target, OpOverload):
+        return not is_builtin(target) and bool(op_facts(target).written)
+    return isinstance(target, HigherOrderOperator)
+
+
+class _Follower(TorchDispatchMode):
+    """Keeps a value beside each fake tensor. `rule(op, args, kwargs, result, value_of)` gives an op's."""
+
+    def __init__(self, rule: Callable[..., Any], cuts: CutSet) -> None:
+        super().__init__()
+        self.rule, self.cuts = rule, cuts
+        self.values: dict[int, tuple[Tensor, Any]] = {}
+
+    def value_of(self, fake: Tensor) -> Any:
+        if id(fake) in self.values:
+            return self.values[id(fake)][1]
+        raise Unprovable
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim" or func.__name__.startswith("sym_"):
+            return func(*args, **kwargs)
+        facts = op_facts(func)
+        if not facts.builtin or facts.only_allocates or facts.random or self.cuts.names(func):
+            raise Unprovable
+        integer_index = func is aten.index.Tensor and all(x is None or x.dtype == torch.int64 for x in args[1])
+        if facts.tagged_data_dependent and not integer_index:
+            raise Unprovable
+        result = func(*args, **kwargs)
+        with real_tensors():
+            followed = self.rule(func, args, kwargs, result, self.value_of)
+        for fake, item in zip(tree_leaves(result), tree_leaves(followed)):
+            self.values[id(fake)] = (fake, item)  # holding the tensor keeps its id its own
+        return result
+
+
+def _evaluate(op: Any, args: Any, kwargs: Any, result: Any, value_of: Callable[[Tensor], Any]) -> Any:
+    """Run the op for real, on the CPU."""
+    if _TEMPLATE.get(op.overloadpacket.__name__) == 0:
+        args = (torch.empty(result.shape, dtype=args[0].dtype, device="cpu"), *args[1:])
+    args, kwargs = tree_map_only(FakeTensor, value_of, (args, kwargs))
+    try:
+        return op(*args, **({**kwargs, "device": "cpu"} if "device" in kwargs else kwargs))
+    except (RuntimeError, IndexError) as error:  # the program itself will report it, if it is wrong on its device too
+        raise Unprovable from error
+
+
+def _classify_values(mask: Tensor, lengths: list[int]) -> str | None:
+    with real_tensors():
+        shown, hidden = mask_formulas.shown_and_hidden(mask)
+        if shown.all():
+            return "open"
+        earlier = torch.ones(lengths, dtype=torch.bool, device="cpu").tril()
+        return "causal" if list(mask.shape[-2:]) == lengths and torch.where(earlier, shown, hidden).all() else None
