@@ -19,17 +19,20 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxpasses.codegen.lower import decompositions
+from fxpasses.compiler.assembly import assemble
+from fxpasses.compiler.boundary import Boundary
+from fxpasses.compiler.context import CompileContext
+from fxpasses.compiler.generation import PlanGenerator
+from fxpasses.compiler.report import describe
 from fxpasses.devices import InterpreterBackend
-from fxpasses.generation import Generator, describe
+from fxpasses.executable.serial import to_bytes
+from fxpasses.executable.verifier import verify_executable
 from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.options import Options
 from fxpasses.partition import apply_partition_pass
 from fxpasses.passes import simplify
-from fxpasses.runtime import assemble
-from fxpasses.runtime.boundary import Boundary
 from fxpasses.runtime.routine import write_routine
-from fxpasses.runtime.sizing import Sizing
-from fxpasses.setting import Setting
+from fxpasses.runtime.sizing import SizedExecutable
 
 GROWTH, LIMIT = 10, 15
 CUT = "aten::cummax"
@@ -139,15 +142,16 @@ def traced(name: str, size: int) -> torch.fx.GraphModule:
 def compile_graph(gm: torch.fx.GraphModule) -> None:
     """All of our own stages, from an ATen graph to the plan of a recording. Triton's compiler is not among them."""
     cuts, device = resolve_cuts([CUT]), torch.device("cpu")
-    setting = Setting.of(device, Options(interpret=True, cache=False), watched=False)
+    context = CompileContext.of(device, Options(interpret=True, cache=False), watched=False)
     simplify(gm, cuts)
     split: Any = apply_partition_pass(gm, cuts)
-    generated = Generator(setting, split).generate()
-    script = assemble(split, {name: code.program for name, code in generated.items()}, device, Boundary())
-    describe(script, split.plan, generated)
-    write_routine(script, InterpreterBackend(), frozenset(), labelled=False)
-    sizing = Sizing(script, {}, setting.kernels, None)
-    assert sizing.needs and all(len(work.after) == len(work.steps) for work in sizing.works.values())
+    plans = PlanGenerator(context, split).generate()
+    executable = verify_executable(assemble(split, plans, device, Boundary(), context.target))
+    to_bytes(executable)
+    describe(executable, split.plan)
+    assert write_routine(executable, InterpreterBackend(), frozenset(), labelled=False).code
+    sized = SizedExecutable(executable, {}, context.kernels, None)
+    assert sized.needs and all(len(plan.after) == len(plan.steps) for plan in sized.plans.values())
 
 
 def timed(name: str, size: int) -> Timing:

@@ -32,16 +32,16 @@ from torch import Tensor
 from benchmarks import families
 from benchmarks.families import FAMILIES
 from fxpasses import DeviceBackend, Target
-from fxpasses.cache import Store
+from fxpasses.cache.store import DiskStore
 from fxpasses.codegen.lower import decompositions
+from fxpasses.compiler.context import CompileContext
+from fxpasses.compiler.generation import PlanGenerator
 from fxpasses.devices import Binary, KernelTask, Source, Variant, compile_binary
 from fxpasses.frontend import AtenGraph, trace
-from fxpasses.generation import Generator
 from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.options import Options
 from fxpasses.partition import apply_partition_pass
 from fxpasses.passes import BEFORE_TRACING, ON_JOINT_GRAPH, run_passes, simplify
-from fxpasses.setting import Setting
 
 
 @dataclass(frozen=True)
@@ -208,20 +208,22 @@ def partitioned(name: str, mode: Mode, rows: int) -> list[Any]:
     return splits
 
 
-def _build(case: Case, splits: Sequence[Any], store: Store) -> Outcome:
+def _build(case: Case, splits: Sequence[Any], store: DiskStore) -> Outcome:
     device, backend = torch.device("cpu"), Offline(case.card, CARDS[case.card], MODES[case.mode].tf32)
-    setting = Setting(device, backend, Options(), backend.target(device), runs_kernels=True, store=store, table=None)
+    context = CompileContext(
+        device, backend, Options(), backend.target(device), runs_kernels=True, store=store, table=None
+    )
     gave_way = []
     for split in splits:
-        generator = Generator(setting, split)
+        generator = PlanGenerator(context, split)
         generator.build()
         gave_way += [f"{tiling}: {why}" for tiling, why in generator.selector.refused.items()]
-    binaries = setting.kernels.functions.values()
+    binaries = context.kernels.functions.values()
     largest = max(binary.shared_memory for binary in binaries)
     return Outcome(case, tuple(sorted(binary.name for binary in binaries)), largest, tuple(gave_way))
 
 
-def _run_alike(cases: Sequence[Case], store: Store) -> list[Outcome]:
+def _run_alike(cases: Sequence[Case], store: DiskStore) -> list[Outcome]:
     """Cases that differ only in their card, and so share a trace."""
     try:
         splits = partitioned(cases[0].family, MODES[cases[0].mode], cases[0].rows)
@@ -244,7 +246,7 @@ def run(cases: Sequence[Case], folder: Path, jobs: int = 1) -> Iterator[Outcome]
     # Neighbours have kernels in common, which both would compile if they ran at once. So they are shuffled apart.
     groups = random.Random(0).sample(list(alike.values()), len(alike))
     groups.sort(key=lambda group: (not MODES[group[0].mode].trains, group[0].rows > _MOST_DECODED))  # longest first
-    store = Store(folder)
+    store = DiskStore(folder)
     if jobs == 1:
         for group in groups:
             yield from _run_alike(group, store)

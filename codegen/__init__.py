@@ -1,34 +1,38 @@
-"""One ATen graph in; Triton kernels and a launch program out. Nothing here knows of cuts or of CUDA graphs."""
+"""One ATen graph in; Triton kernels and a launch plan out. Nothing here knows of cuts or of CUDA graphs."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
 from fxpasses.codegen.emit import emit
-from fxpasses.codegen.ir.program import Program
+from fxpasses.codegen.ir.program import Siblings
+from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.verify import verify
 from fxpasses.codegen.lower import lower
 from fxpasses.codegen.schedule import schedule
-from fxpasses.codegen.target import Target
-from fxpasses.codegen.templates import Decision, Selector
+from fxpasses.codegen.templates import Selector
+from fxpasses.executable.kernels import Source
+from fxpasses.executable.plans import LaunchPlan
 
 
 @dataclass(frozen=True)
 class Generated:
-    program: Program  # of Launches and Calls
-    decisions: tuple[Decision, ...]
+    plan: LaunchPlan
+    chosen: Mapping[Source, frozenset[Tiling]]  # for the products in each kernel
 
 
 def generate(graph: fx.Graph, selector: Selector) -> Generated:
     deterministic = torch.are_deterministic_algorithms_enabled()
-    program = verify(lower(graph, selector.target, deterministic), "lowering")
-    program, decisions = selector.apply(program)
-    return Generated(finish(program, selector.target), decisions)
-
-
-def finish(program: Program, target: Target) -> Program:
-    """The stages after the choice of templates, which autotuning runs on each candidate."""
-    return emit(schedule(program, target), target)
+    lowered = verify(lower(graph, selector.target, deterministic), "lowering")
+    expanded, decisions = selector.apply(lowered)
+    scheduled = schedule(expanded, selector.target)
+    plan = emit(scheduled, selector.target, decisions)
+    chosen: dict[Source, frozenset[Tiling]] = defaultdict(frozenset)
+    for launch, group in zip(plan.launches, (s for s in scheduled.steps if isinstance(s, Siblings)), strict=True):
+        chosen[launch.source] |= {dot.tiling for tiled in group.members for dot in tiled.kernel.dots}
+    return Generated(plan, chosen)

@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import sys
 from typing import TYPE_CHECKING, Any
 
 from fxpasses.compat.old_pickles import MovedModules
-from fxpasses.registration import register_backend
+from fxpasses.diagnostics import notices
 
 if TYPE_CHECKING:
-    from fxpasses.codegen.errors import CompileError, LookupTableError
+    from fxpasses.backend import explain
     from fxpasses.codegen.lower import register_decomposition
-    from fxpasses.codegen.target import Target
     from fxpasses.codegen.templates import override_heuristic, register_heuristic
+    from fxpasses.compiler.report import Report
     from fxpasses.devices import DeviceBackend, register_device
     from fxpasses.diagnostics.counters import stats
     from fxpasses.errors import (
+        CompileError,
         FxpassesError,
         FxpassesWarning,
+        LookupTableError,
         OpNameError,
         OptionError,
         VerificationError,
         VersionError,
     )
+    from fxpasses.executable.target import Target
     from fxpasses.partition import Plan, Rule, apply_partition_pass
-    from fxpasses.report import Report, explain
     from fxpasses.viz import render, to_dot
 
 __all__ = [
@@ -55,15 +58,24 @@ __all__ = [
 
 # Each name is imported on first use, so that `fxpasses --help` does not wait for torch.
 _HOMES = {
-    "codegen.errors": ("CompileError", "LookupTableError"),
+    "backend": ("explain",),
     "codegen.lower": ("register_decomposition",),
-    "codegen.target": ("Target",),
+    "executable.target": ("Target",),
     "codegen.templates": ("override_heuristic", "register_heuristic"),
     "diagnostics.counters": ("stats",),
     "devices": ("DeviceBackend", "register_device"),
-    "errors": ("FxpassesError", "FxpassesWarning", "OpNameError", "OptionError", "VerificationError", "VersionError"),
+    "errors": (
+        "CompileError",
+        "FxpassesError",
+        "FxpassesWarning",
+        "LookupTableError",
+        "OpNameError",
+        "OptionError",
+        "VerificationError",
+        "VersionError",
+    ),
     "partition": ("Plan", "Rule", "apply_partition_pass"),
-    "report": ("Report", "explain"),
+    "compiler.report": ("Report",),
     "viz": ("render", "to_dot"),
 }
 
@@ -79,5 +91,31 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
-register_backend()
+def _register_backend() -> None:
+    """Makes `backend="fxpasses"` work from a source tree, which has no entry point."""
+    if importlib.metadata.entry_points(group="torch_dynamo_backends", name=__name__):
+        return
+    if "torch" not in sys.modules and _is_command_line():
+        return  # it calls the backend directly, and must answer --help without importing torch
+    from fxpasses.compat.dynamo_backends import list_backends
+    from fxpasses.compat.dynamo_backends import register_backend as register
+
+    if __name__ not in list_backends():
+        register(_lazy_backend, __name__)
+
+
+def _lazy_backend(*args: Any, **kwargs: Any) -> Any:
+    """Stands in for the real one, whose import can wait."""
+    from fxpasses.backend import backend
+
+    return backend(*args, **kwargs)
+
+
+def _is_command_line() -> bool:
+    """While `python -m` imports its module's package, sys.argv has "-m" in the place of the module's name."""
+    return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] in (__name__, f"-m{__name__}")
+
+
+_lazy_backend.reset = notices.forget  # type: ignore[attr-defined]
+_register_backend()
 sys.meta_path.append(MovedModules())

@@ -1,37 +1,24 @@
-"""The torch.compile backend. `_Compiler.compile_graph` shows every stage in order."""
+"""The ways in from Dynamo: the torch.compile backend, and `explain`."""
 
 from __future__ import annotations
 
-import logging
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
-from fxpasses.cliffs import warn_of_ignored_settings, warn_of_unfused_ops
-from fxpasses.codegen.lower import decompositions
+from fxpasses.compat.dynamo_backends import BackendCompilerFailed, uncompiled
+from fxpasses.compat.dynamo_cache import leaving_no_trace
 from fxpasses.compat.probing import private_apis_for
-from fxpasses.compiled import CompiledGraph
+from fxpasses.compiler.cliffs import warn_of_ignored_settings
+from fxpasses.compiler.pipeline import Compiler, Observer
+from fxpasses.compiler.report import GraphRecord, Report
 from fxpasses.devices import backend_for
 from fxpasses.diagnostics import notices
-from fxpasses.diagnostics.counters import COUNTERS
-from fxpasses.frontend import AtenGraph, GraphCache, trace
-from fxpasses.generation import Generator, describe
-from fxpasses.ops.cuts import CutSet, resolve_cuts
-from fxpasses.options import Options, parse_options
-from fxpasses.partition import apply_partition_pass, main_device
-from fxpasses.passes import BEFORE_TRACING, ON_JOINT_GRAPH, run_passes, simplify
-from fxpasses.record import GraphRecord
-from fxpasses.runtime import assemble, boundary_of
-from fxpasses.setting import Setting
-
-log = logging.getLogger("fxpasses")
-
-Observer = Callable[[GraphRecord], None]
+from fxpasses.errors import CompileError, FxpassesError, TemplateError
+from fxpasses.options import parse_options
+from fxpasses.partition import main_device
 
 
 class _Backend:
@@ -49,21 +36,7 @@ class _Backend:
         device = main_device(gm.graph)
         parsed = parse_options(options, mode, backend_for(device).option_defaults)
         warn_of_ignored_settings()
-        compiler = _Compiler(parsed, resolve_cuts(parsed.split_ops), self.observer, time.perf_counter())
-        setting = Setting.of(device, parsed, compiler.is_watched)
-        key = compiler.trace_key = setting.trace_key(compiler.cuts)
-        cache = GraphCache(setting.store, key, compiler.on_load) if setting.store and key else None
-        return trace(
-            gm,
-            inputs,
-            cuts=compiler.cuts,
-            decompositions=decompositions(),
-            prepare=partial(run_passes, BEFORE_TRACING, cuts=compiler.cuts),
-            prepare_joint=partial(run_passes, ON_JOINT_GRAPH, cuts=compiler.cuts),
-            compile_graph=compiler.compile_graph,
-            cache=cache,
-            eager_backward=self.observer is not None,
-        )
+        return Compiler(parsed, self.observer).compile(gm, inputs, device)
 
     def reset(self) -> None:
         notices.forget()
@@ -80,77 +53,38 @@ def make_backend(observer: Observer | None = None) -> Callable[..., Any]:
 backend = make_backend()
 
 
-@dataclass
-class _Compiler:
-    """Compiles the ATen graphs that come of one Dynamo graph."""
+def explain(
+    model: Callable[..., Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+) -> Callable[..., Report]:
+    """Returns a function that compiles `model` for its arguments, calls it once, and returns a `Report`.
 
-    options: Options
-    cuts: CutSet
-    observer: Observer | None
-    started: float
-    trace_key: str | None = None
+    The keywords are `torch.compile`'s. Each call compiles afresh, and leaves other compiled functions as they were.
+    """
+    if not callable(model):
+        remedy = " Pass its .module()." if hasattr(model, "graph_signature") else ""
+        raise TypeError(f"explain takes a module or a function, but got a {type(model).__name__}.{remedy}")
 
-    @property
-    def is_watched(self) -> bool:
-        return self.observer is not None or self.options.dump_dir is not None
+    def run(*args: Any, **kwargs: Any) -> Report:
+        records: list[GraphRecord] = []
+        backend = make_backend(records.append)
+        original = uncompiled(model)
+        settings = None if options is None else dict(options)
+        with private_apis_for("`explain`"), leaving_no_trace(backend):
+            compiled = torch.compile(
+                original, backend=backend, options=settings, mode=mode, dynamic=dynamic, fullgraph=fullgraph
+            )
+            try:
+                compiled(*args, **kwargs)
+            except BackendCompilerFailed as error:
+                inner = error.inner_exception
+                if isinstance(inner, FxpassesError) and not isinstance(inner, CompileError | TemplateError):
+                    raise inner from None  # bad input: say just that
+                raise
+        return Report(tuple(records))
 
-    @private_apis_for("compiling a graph")
-    def compile_graph(self, graph: AtenGraph) -> CompiledGraph:
-        seconds = {} if graph.kind == "backward" else {"trace": time.perf_counter() - self.started}
-        with _timed(seconds, "simplify"):
-            simplify(graph.gm, self.cuts)
-        setting = Setting.of(main_device(graph.gm.graph), self.options, self.is_watched)
-        with _timed(seconds, "partition"):
-            split: Any = apply_partition_pass(graph.gm, self.cuts)
-        with _timed(seconds, "generate"):
-            generator = Generator(setting, split)
-            generated = generator.generate()
-        with _timed(seconds, "compile"):
-            generated = generator.build() if setting.runs_kernels else generated
-        with _timed(seconds, "generate"):
-            programs = {name: code.program for name, code in generated.items()}
-            boundary = boundary_of(graph, split.plan)
-            script = assemble(split, programs, setting.device, boundary, self.options.verify)
-            code = describe(script, split.plan, generated)
-            if not setting.runs_kernels and programs:  # they were generated only to be shown
-                script = assemble(split, {}, setting.device, boundary)
-        record = GraphRecord(graph.kind, str(setting.device), split.plan, code, setting.runs_kernels, seconds)
-        # A backward is compiled later, perhaps under other settings than those that its trace is filed under.
-        compiled = CompiledGraph(script, record, storable=setting.trace_key(self.cuts) == self.trace_key)
-        self.start(compiled, setting, seconds, from_cache=generator.all_came_from_cache)
-        return compiled
-
-    def on_load(self, compiled: CompiledGraph) -> None:
-        seconds = compiled.forget_timings()
-        seconds["load"] = time.perf_counter() - self.started
-        self.start(
-            compiled, Setting.of(compiled.script.device, self.options, self.is_watched), seconds, from_cache=True
-        )
-
-    def start(self, compiled: CompiledGraph, setting: Setting, seconds: dict[str, float], from_cache: bool) -> None:
-        with _timed(seconds, "compile"):
-            compiled.start(setting)
-        self.started = time.perf_counter()
-        if setting.store is not None:
-            COUNTERS.cache_hits += from_cache
-            COUNTERS.cache_misses += not from_cache
-        record = compiled.record
-        warn_of_unfused_ops(record)
-        log.info("%s graph of %d partitions: %s", record.kind, len(record.plan.partitions), _show(seconds))
-        if self.options.dump_dir is not None:
-            from fxpasses.report import dump
-
-            dump(record, self.options.dump_dir)
-        if self.observer is not None:
-            self.observer(record)
-
-
-@contextmanager
-def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    seconds[phase] = seconds.get(phase, 0.0) + time.perf_counter() - start
-
-
-def _show(seconds: Mapping[str, float]) -> str:
-    return ", ".join(f"{phase} {spent:.2f} s" for phase, spent in seconds.items())
+    return run

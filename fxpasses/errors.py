@@ -2,7 +2,7 @@
 
 
 class FxpassesError(Exception):
-    """The base of the errors below. The code generator, which stands alone, has its own."""
+    """The base of all of our errors."""
 
 
 class OptionError(FxpassesError, ValueError):
@@ -23,6 +23,41 @@ class VerificationError(FxpassesError, RuntimeError):
 
 class VersionError(FxpassesError, RuntimeError):
     """This version of torch or Triton lacks something that fxpasses needs."""
+
+
+class CompileError(FxpassesError, RuntimeError):
+    """The code generator has a bug, or a kernel that it wrote does not build."""
+
+
+class TritonFailed(CompileError):
+    """Triton refused a kernel that we wrote."""
+
+
+class DoesNotFit(CompileError):
+    """Kernels were compiled, and need more than their target has. `reasons` goes by their names."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        super().__init__(reasons)
+        self.reasons = reasons
+
+    def __str__(self) -> str:
+        return "; ".join(f"{name} {reason}" for name, reason in self.reasons.items())
+
+
+class TemplateError(FxpassesError, ValueError):
+    """A template's name or parameters are wrong."""
+
+
+class LookupTableError(FxpassesError, ValueError):
+    """A lookup table cannot be read or written."""
+
+
+class FormatError(FxpassesError, ValueError):
+    """Stored data is damaged, or of another version."""
+
+
+class NotStorable(FxpassesError, TypeError):
+    """Compiled code holds something that belongs to this process."""
 
 
 class FxpassesWarning(UserWarning):

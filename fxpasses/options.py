@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fxpasses.errors import OptionError
+from fxpasses.runtime.options import RunOptions
 
 _ALIASES = {"custom_should_partition_ops": "split_ops"}  # Inductor's name
 _MODES: dict[str, dict[str, Any]] = {
@@ -25,7 +26,7 @@ _READ: dict[int, tuple[Iterator[Any], list[Any]]] = {}
 @dataclass(frozen=True)
 class Options:
     split_ops: Any = None  # None reads Inductor's setting
-    capture: bool = True
+    capture: bool = RunOptions.capture
     interpret: bool = False
     verify: bool = False
     autotune: bool = False
@@ -33,8 +34,12 @@ class Options:
     templates: tuple[str, ...] | None = None
     lookup_table: Path | None = None
     dump_dir: Path | None = None
-    max_recordings: int = 128
-    max_recording_bytes: int = 8 << 30
+    max_recordings: int = RunOptions.max_recordings
+    max_recording_bytes: int = RunOptions.max_recording_bytes
+
+    @property
+    def for_running(self) -> RunOptions:
+        return RunOptions(self.capture, self.max_recordings, self.max_recording_bytes)
 
 
 def parse_options(given: Any, mode: str | None, defaults: Mapping[str, Any]) -> Options:

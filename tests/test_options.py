@@ -7,8 +7,8 @@ import torch
 
 import fxpasses
 from fxpasses import OptionError
+from fxpasses.compiler.context import CompileContext
 from fxpasses.options import Options, parse_options
-from fxpasses.setting import Setting
 
 
 def parse(given=None, mode=None, defaults=None):
@@ -93,7 +93,7 @@ def test_the_error_reaches_the_caller_of_a_compiled_function(keywords, message):
 
 def test_the_interpreter_refuses_another_devices_tensors():
     with pytest.raises(OptionError, match="interpret=True needs CPU tensors, and these are on cuda:0"):
-        Setting.of(torch.device("cuda:0"), Options(interpret=True), watched=False)
+        CompileContext.of(torch.device("cuda:0"), Options(interpret=True), watched=False)
 
 
 @pytest.mark.parametrize("options", [{"capture": False}, {"max_recordings": 0}, {"max_recording_bytes": 0}], ids=str)

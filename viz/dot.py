@@ -8,9 +8,9 @@ from __future__ import annotations
 import html
 from collections.abc import Iterator
 
+from fxpasses.diagnostics.wording import visible
 from fxpasses.viz.labels import Label, Span
-from fxpasses.viz.scene import Arrow, Box, Group, Scene, boxes
-from fxpasses.viz.text import visible
+from fxpasses.viz.scene import Arrow, Box, Cluster, Scene, boxes
 
 _INK, _GREY, _BLUE, _ORANGE, _RED, _PURPLE = "#1f2933", "#5f6b7a", "#3b73b9", "#c2570c", "#b4232c", "#7440b8"
 _PALE_BLUE, _PALE_ORANGE, _PALE_GREY = "#e9f1fb", "#ffe9d2", "#eef0f3"
@@ -72,7 +72,7 @@ def source(scene: Scene, dpi: int | None = None) -> str:
     return "digraph fxpasses {\n" + resolution + "".join(statements(scene)) + "}\n"
 
 
-def _item(item: Box | Group) -> Iterator[str]:
+def _item(item: Box | Cluster) -> Iterator[str]:
     link = f' class="opens_{item.panel}"' if item.panel else ' class="fixed"'
     if isinstance(item, Box):
         yield f"{item.id} [{_BOXES[item.kind]}{link} label={_label(item.label, 'center')}]"

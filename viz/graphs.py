@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fxpasses.diagnostics.records import KernelInfo, PartitionCode, PlanData, StepInfo
 from fxpasses.errors import FxpassesError
-from fxpasses.record import GraphRecord, KernelInfo, PartitionCode, StepInfo
-
-if TYPE_CHECKING:
-    from fxpasses.partition.plan import Plan
 
 
 class DiagramError(FxpassesError, ValueError):
@@ -18,10 +15,10 @@ class DiagramError(FxpassesError, ValueError):
 
 
 @dataclass(frozen=True)
-class Graph:
+class DrawnGraph:
     """A plan, with its code if it was compiled."""
 
-    plan: Plan
+    plan: PlanData
     device: str
     kind: str | None = None  # None for a bare plan
     code: Mapping[str, PartitionCode] = field(default_factory=dict)
@@ -32,26 +29,23 @@ class Graph:
         return [step for p in self.plan.partitions if p.name in self.code for step in self.code[p.name].steps]
 
 
-def read_graphs(x: Any) -> tuple[Graph, ...]:
+def read_graphs(x: Any) -> tuple[DrawnGraph, ...]:
     """The graphs of a report, a record, a plan or a split module.
 
-    Plans and reports are told by their fields, because their own modules bring in torch.
+    Reports and their records are told by their fields, because their own module brings in torch.
     """
-    if isinstance(x, GraphRecord):
-        return (Graph(x.plan, x.device, x.kind, x.code),)
-    records = getattr(x, "graphs", None)
-    if isinstance(records, (list, tuple)) and all(isinstance(record, GraphRecord) for record in records):
+    if isinstance(records := getattr(x, "graphs", None), list | tuple):
         return tuple(graph for record in records for graph in read_graphs(record))
-    plan = getattr(x, "plan", x)
-    if hasattr(plan, "partitions") and hasattr(plan, "device"):
-        return (Graph(plan, plan.device),)
+    if isinstance(plan := getattr(x, "plan", x), PlanData):
+        is_record = isinstance(getattr(x, "code", None), Mapping)  # a split module's is its source
+        return (DrawnGraph(plan, x.device, x.kind, x.code) if is_record else DrawnGraph(plan, plan.device),)
     raise TypeError(
         f"Expected a split module, a plan or a report, but got a {type(x).__name__}. "
         "Pass what apply_partition_pass(gm, ops) or explain(model)(*inputs) returns."
     )
 
 
-def distinct_kernels(graphs: Sequence[Graph]) -> list[KernelInfo]:
+def distinct_kernels(graphs: Sequence[DrawnGraph]) -> list[KernelInfo]:
     """Each generated kernel once, in the order of first launch."""
     launched = (step.kernel for graph in graphs for step in graph.steps if step.kernel)
     return list({(kernel.name, kernel.source): kernel for kernel in launched}.values())

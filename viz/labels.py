@@ -7,15 +7,11 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from fxpasses.diagnostics.wording import format_bytes, plural
-from fxpasses.record import PartitionCode, StepInfo
-from fxpasses.viz.graphs import Graph
-from fxpasses.viz.text import clip, short_op, tally, times, value_type, visible
-
-if TYPE_CHECKING:
-    from fxpasses.partition.plan import NodeInfo, Partition, Reason, ValueInfo
+from fxpasses.diagnostics.records import NodeInfo, Partition, PartitionCode, Reason, StepInfo, ValueInfo
+from fxpasses.diagnostics.wording import format_bytes, plural, visible
+from fxpasses.viz.graphs import DrawnGraph
+from fxpasses.viz.text import clip, short_op, tally, times, value_type
 
 # These bounds keep a diagram as narrow as a page. The HTML page has the whole text.
 _WIDTH = 60
@@ -51,7 +47,7 @@ class Crossing:
     copied: bool
 
 
-def graph_title(graph: Graph, number: int | None) -> Label:
+def graph_title(graph: DrawnGraph, number: int | None) -> Label:
     partitions = graph.plan.partitions
     name = f"{graph.kind} graph".capitalize() if graph.kind else "Plan"
     captured = plural(sum(p.capturable for p in partitions), "capturable partition")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from fxpasses.viz import dot
-from fxpasses.viz.graphs import DiagramError, Graph
+from fxpasses.viz.graphs import DiagramError, DrawnGraph
 from fxpasses.viz.scene import DETAILS, Scene, boxes, build_scene
 
 _PAGE_BOXES = {"kernels": 48, "ops": 32}  # the most boxes in one graph that still read well without zooming
@@ -29,11 +29,11 @@ sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
 """
 
 
-def available_details(graphs: Sequence[Graph]) -> list[str]:
+def available_details(graphs: Sequence[DrawnGraph]) -> list[str]:
     return [detail for detail in DETAILS if detail != "kernels" or any(graph.kind for graph in graphs)]
 
 
-def choose_scene(graphs: Sequence[Graph], detail: str | None) -> Scene:
+def choose_scene(graphs: Sequence[DrawnGraph], detail: str | None) -> Scene:
     """The scene at `detail`. By default: kernels, or ops where no code was generated, if that fits a page."""
     if not graphs:
         raise DiagramError("There is nothing to draw: the call compiled no graph. Does the model run any tensor op?")
@@ -69,7 +69,7 @@ def effort(scene: Scene) -> int:
     return len(rows) + sum(abs(rows[arrow.head.box] - rows[arrow.tail.box]) for arrow in scene.arrows)
 
 
-def draw(graphs: Sequence[Graph], scene: Scene, file_format: str) -> bytes:
+def draw(graphs: Sequence[DrawnGraph], scene: Scene, file_format: str) -> bytes:
     """The picture as "svg", "png" or "pdf"."""
     if effort(scene) > _MAX_EFFORT:
         raise _too_large(graphs, scene, "could take minutes")
@@ -97,7 +97,7 @@ def _command(file_format: str) -> list[str]:
     )
 
 
-def _too_large(graphs: Sequence[Graph], scene: Scene, outcome: str) -> DiagramError:
+def _too_large(graphs: Sequence[DrawnGraph], scene: Scene, outcome: str) -> DiagramError:
     available = available_details(graphs)
     coarser = reversed(available[: available.index(scene.detail)])
     usable = next((detail for detail in coarser if effort(build_scene(graphs, detail)) <= _MAX_EFFORT), None)

@@ -10,16 +10,16 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from fxpasses.diagnostics.wording import format_bytes, plural
-from fxpasses.record import PartitionCode
+from fxpasses.diagnostics.records import PartitionCode
+from fxpasses.diagnostics.wording import format_bytes, plural, visible
 from fxpasses.viz import layout
-from fxpasses.viz.graphs import DiagramError, Graph
+from fxpasses.viz.graphs import DiagramError, DrawnGraph
 from fxpasses.viz.scene import Scene, build_scene, fold_partitions, panel_id
 from fxpasses.viz.summary import Table, headline, summarize, tables
-from fxpasses.viz.text import short_op, tally, times, value_type, visible
+from fxpasses.viz.text import short_op, tally, times, value_type
 
 
-def page(graphs: Sequence[Graph], scene: Scene) -> str:
+def page(graphs: Sequence[DrawnGraph], scene: Scene) -> str:
     """Opens at `scene`, and also holds each other level of detail that is quick to lay out."""
     pictures = {}
     for detail in layout.available_details(graphs):
@@ -41,7 +41,7 @@ def page(graphs: Sequence[Graph], scene: Scene) -> str:
     )
 
 
-def fragment(graphs: Sequence[Graph]) -> str:
+def fragment(graphs: Sequence[DrawnGraph]) -> str:
     """With no script and no style sheet, since a notebook would strip the one and leak the other."""
     try:
         picture = _svg(graphs, layout.choose_scene(graphs, None))
@@ -57,7 +57,7 @@ def _asset(name: str) -> str:
     return resources.files("fxpasses.viz").joinpath(name).read_text(encoding="utf-8")
 
 
-def _svg(graphs: Sequence[Graph], scene: Scene) -> str:
+def _svg(graphs: Sequence[DrawnGraph], scene: Scene) -> str:
     """Without the XML prologue, and without Graphviz's tooltips and ids, which mean nothing and would collide."""
     svg = layout.draw(graphs, scene, "svg").decode()
     return re.sub(r'<title>[^<]*</title>|(?<=<g) id="[^"]*"', "", svg[svg.index("<svg ") :])
@@ -97,7 +97,7 @@ def _summary(summary: dict[str, Any]) -> str:
     return "".join([*cuts, *map(_table, tables(summary)), *notes])
 
 
-def _panels(graph: Graph, number: int) -> Iterator[str]:
+def _panels(graph: DrawnGraph, number: int) -> Iterator[str]:
     """What a click opens: a hidden section for each partition that is drawn."""
     partitions = graph.plan.partitions
     members: dict[int, list[str]] = {}

@@ -8,15 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
+from fxpasses.diagnostics.records import Partition, ValueInfo
 from fxpasses.viz import labels
 from fxpasses.viz.fold import Folding, Repeat
-from fxpasses.viz.graphs import Graph
+from fxpasses.viz.graphs import DrawnGraph
 from fxpasses.viz.labels import Crossing, Label, Span
-
-if TYPE_CHECKING:
-    from fxpasses.partition.plan import Partition, ValueInfo
 
 DETAILS = ("partitions", "kernels", "ops")  # from coarse to fine
 
@@ -32,11 +29,11 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Group:
+class Cluster:
     id: str
     kind: str  # "graph", "partition" or "repeat"
     label: Label
-    children: tuple[Box | Group, ...]
+    children: tuple[Box | Cluster, ...]
     panel: str | None = None
 
 
@@ -60,13 +57,13 @@ class Arrow:
 @dataclass(frozen=True)
 class Scene:
     detail: str
-    graphs: tuple[Group, ...]
+    graphs: tuple[Cluster, ...]
     arrows: tuple[Arrow, ...]
     level: tuple[tuple[str, str], ...]  # pairs of boxes that stand at one height
 
 
-def build_scene(graphs: Sequence[Graph], detail: str) -> Scene:
-    groups: list[Group] = []
+def build_scene(graphs: Sequence[DrawnGraph], detail: str) -> Scene:
+    groups: list[Cluster] = []
     arrows: list[Arrow] = []
     rows: list[list[_GraphDrawer]] = []
     for number, graph in enumerate(graphs):
@@ -85,14 +82,14 @@ def build_scene(graphs: Sequence[Graph], detail: str) -> Scene:
     return Scene(detail, tuple(groups), tuple(arrows), level)
 
 
-def _side_by_side(left: Graph, right: Graph) -> bool:
+def _side_by_side(left: DrawnGraph, right: DrawnGraph) -> bool:
     """A backward graph stands beside its forward graph. Others pair up only without cuts, which make them wide."""
     if right.kind != "inference":
         return right.kind == "backward"
     return not any(p.is_cut for graph in (left, right) for p in graph.plan.partitions)
 
 
-def boxes(items: Iterable[Box | Group]) -> Iterator[Box]:
+def boxes(items: Iterable[Box | Cluster]) -> Iterator[Box]:
     """Every box, from top to bottom."""
     for item in items:
         if isinstance(item, Box):
@@ -105,7 +102,7 @@ def panel_id(graph: int, partition: int, step: int | None = None) -> str:
     return f"g{graph}p{partition}" + ("" if step is None else f"s{step}")
 
 
-def fold_partitions(graph: Graph) -> Folding:
+def fold_partitions(graph: DrawnGraph) -> Folding:
     def key(p: Partition) -> Hashable:
         if p.capturable and p.fingerprint:
             return p.fingerprint
@@ -135,22 +132,22 @@ class _Folded:
     def drawn(self, position: int) -> int:
         return self.folding.places[position].drawn
 
-    def draw(self, draw_one: Callable[[int, int], Box | Group]) -> tuple[Box | Group, ...]:
+    def draw(self, draw_one: Callable[[int, int], Box | Cluster]) -> tuple[Box | Cluster, ...]:
         """Call after every `link`. `draw_one` takes a position, and how many items in a row it stands for."""
 
-        def draw_item(item: int | Repeat) -> Box | Group:
+        def draw_item(item: int | Repeat) -> Box | Cluster:
             if isinstance(item, int):
                 return draw_one(item, 1)
             if item.period == 1 and isinstance(single := draw_one(item.start, item.count), Box):
                 return single
             title = labels.repeat_title(item.count, id(item) in self._chained)
-            return Group(f"{self.name}r{item.start}x{item.period}", "repeat", title, tuple(map(draw_item, item.body)))
+            return Cluster(f"{self.name}r{item.start}x{item.period}", "repeat", title, tuple(map(draw_item, item.body)))
 
         return tuple(map(draw_item, self.folding.tree))
 
 
 class _GraphDrawer:
-    def __init__(self, graph: Graph, number: int, detail: str) -> None:
+    def __init__(self, graph: DrawnGraph, number: int, detail: str) -> None:
         self.graph, self.number, self.detail = graph, number, detail
         self.partitions = graph.plan.partitions
         self.folded = _Folded(f"g{number}", fold_partitions(graph))
@@ -162,15 +159,15 @@ class _GraphDrawer:
         self._notes: dict[int, Label] = {}  # what it says in place of long arrows
         self._op_ports: dict[tuple[int, int], Port] = {}  # by the positions of a partition and of an op in it
 
-    def draw(self, title: Label) -> Group:
+    def draw(self, title: Label) -> Cluster:
         crossings = self._note_distant_ends(self._fold_crossings())
         middle = self.folded.draw(self._partition)
         self._connect(crossings)
         first = Box(self.inputs.box, "end", ((Span("inputs"),),))
         last = Box(self.outputs.box, "end", ((Span("outputs"),),))
-        return Group(f"g{self.number}", "graph", title, (first, *middle, last))
+        return Cluster(f"g{self.number}", "graph", title, (first, *middle, last))
 
-    def _partition(self, position: int, count: int) -> Box | Group:
+    def _partition(self, position: int, count: int) -> Box | Cluster:
         partition, name = self.partitions[position], panel_id(self.number, position)
         notes = self._notes.get(position, ())
         if not partition.capturable:
@@ -185,9 +182,9 @@ class _GraphDrawer:
             children = (Box(f"{name}body", "body", labels.partition_body(partition, code), name),)
         inside = list(boxes(children))
         self._tops[position], self._bottoms[position] = Port(inside[0].id, name), Port(inside[-1].id, name)
-        return Group(name, "partition", labels.partition_title(partition) + notes, children, name)
+        return Cluster(name, "partition", labels.partition_title(partition) + notes, children, name)
 
-    def _steps(self, position: int) -> tuple[Box | Group, ...]:
+    def _steps(self, position: int) -> tuple[Box | Cluster, ...]:
         steps = self.graph.code[self.partitions[position].name].steps
         folded = _Folded(panel_id(self.number, position), Folding([step.name for step in steps]))
         links = _links(folded, ((earlier, i) for i, step in enumerate(steps) for earlier in step.after))
@@ -207,7 +204,7 @@ class _GraphDrawer:
 
         return folded.draw(draw_step)
 
-    def _ops(self, position: int) -> tuple[Box | Group, ...]:
+    def _ops(self, position: int) -> tuple[Box | Cluster, ...]:
         nodes, name = self.partitions[position].nodes, panel_id(self.number, position)
         folded = _Folded(name, Folding([(n.op, n.source, labels.without_indices(n.module)) for n in nodes]))
         ports = [Port(f"{name}n{place.drawn}") for place in folded.folding.places]

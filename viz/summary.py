@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fxpasses.diagnostics.wording import format_bytes, plural
-from fxpasses.viz.graphs import Graph, distinct_kernels
-from fxpasses.viz.text import clip, short_op, tally, times, visible
+from fxpasses.diagnostics.wording import format_bytes, plural, visible
+from fxpasses.viz.graphs import DrawnGraph, distinct_kernels
+from fxpasses.viz.text import clip, short_op, tally, times
 
 _MAX_ROWS = 12  # of a list in a terminal; the JSON and the page have them all
 
@@ -22,7 +22,7 @@ class Table:
     rows: Sequence[tuple[str | int, ...]]
 
 
-def summarize(graphs: Sequence[Graph]) -> dict[str, Any]:
+def summarize(graphs: Sequence[DrawnGraph]) -> dict[str, Any]:
     """Only dicts, lists, strings and numbers, so that it is also the report's JSON."""
     steps = [step for graph in graphs for step in graph.steps]
     launches = Counter((step.kernel.name, step.kernel.source) for step in steps if step.kernel)
@@ -103,7 +103,7 @@ def as_text(summary: dict[str, Any]) -> str:
     return "\n\n".join("\n".join(map(visible, block)) for block in blocks if block)
 
 
-def _graph_figures(graph: Graph) -> dict[str, Any]:
+def _graph_figures(graph: DrawnGraph) -> dict[str, Any]:
     capturable = [p for p in graph.plan.partitions if p.capturable]
     kernels = sum(step.kernel is not None for step in graph.steps)
     return {
@@ -118,7 +118,7 @@ def _graph_figures(graph: Graph) -> dict[str, Any]:
     }
 
 
-def _cuts_by_reason(graphs: Sequence[Graph]) -> list[dict[str, Any]]:
+def _cuts_by_reason(graphs: Sequence[DrawnGraph]) -> list[dict[str, Any]]:
     """One site for each source line. Its first reason is the cause, and those in "also" mostly follow from it."""
     kinds: dict[str, dict[str, dict[str, Any]]] = {}
     cuts = (p for graph in graphs for p in graph.plan.partitions if p.is_cut)
@@ -141,7 +141,7 @@ def _cuts_by_reason(graphs: Sequence[Graph]) -> list[dict[str, Any]]:
     ]
 
 
-def _notes(graphs: Sequence[Graph]) -> list[str]:
+def _notes(graphs: Sequence[DrawnGraph]) -> list[str]:
     if not graphs:
         return ["The call compiled no graph: it ran no tensor op that Dynamo could trace, or a warning says why."]
     plans = [graph.plan for graph in graphs]

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from fxpasses.partition.plan import ValueInfo
+from fxpasses.diagnostics.records import ValueInfo
 
 _SHORT_DTYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 
@@ -44,11 +42,6 @@ def value_type(value: ValueInfo) -> str:
             dtype = short + dtype.removeprefix(long)
             break
     return f"{dtype}[{', '.join(map(str, value.shape))}]"
-
-
-def visible(text: str) -> str:
-    """Spells out control characters, which XML forbids and a terminal obeys."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def clip(text: str, width: int) -> str:

@@ -1,6 +1,5 @@
-"""From tiled kernels to Triton source."""
+"""From tiled kernels to Triton source, and a plan of launches."""
 
-from fxpasses.codegen.emit.launches import emit
-from fxpasses.codegen.emit.listing import listing
+from fxpasses.codegen.emit.plan import emit
 
-__all__ = ["emit", "listing"]
+__all__ = ["emit"]

@@ -10,10 +10,12 @@ import torch
 
 from fxpasses.codegen.emit import syntax
 from fxpasses.codegen.emit.expressions import Expressions, fits
+from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, constant
 from fxpasses.codegen.ir.node import find, walk
-from fxpasses.codegen.ir.program import Buffer, Dim, Store, Tiled, Tiling
+from fxpasses.codegen.ir.program import Dim, Store, Tiled
 from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two
+from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import (
     COMBINE,
     Apply,
@@ -44,7 +46,7 @@ def can_load_early(tiled: Tiled) -> bool:
 
 
 def write_body(tiled: Tiled, unchanging: Set[Buffer], dependent_launch: bool) -> Body:
-    writer = _Writer(tiled, unchanging if dependent_launch and can_load_early(tiled) else frozenset())
+    writer = _BodyWriter(tiled, unchanging if dependent_launch and can_load_early(tiled) else frozenset())
     if tiled.kernel.shares:
         writer.write_in_turns()
     else:
@@ -55,7 +57,7 @@ def write_body(tiled: Tiled, unchanging: Set[Buffer], dependent_launch: bool) ->
     return Body((*out.early, *wait, *out.lines), tuple(out.parameters.values()), arguments)
 
 
-class _Writer:
+class _BodyWriter:
     def __init__(self, tiled: Tiled, unchanging: Set[Buffer]) -> None:
         self.tiled, self.kernel = tiled, tiled.kernel
         places = sum(dim.place is not None for dim in tiled.dims)

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fxpasses.codegen.emit import syntax
+from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Div, Index, Mod
-from fxpasses.codegen.ir.launch import Pointer
 from fxpasses.codegen.ir.node import Node
-from fxpasses.codegen.ir.program import Buffer, Dim, Kernel, Store
+from fxpasses.codegen.ir.program import Dim, Kernel, Store
 from fxpasses.codegen.ir.sizes import Size, factor, quotient
 from fxpasses.codegen.ir.values import TRUE, Apply, Below, Const, Indirect, Load, Position, Scalar, Value
 
 INDENT = "    "
+
+
+class Pointer(NamedTuple):
+    buffer: Buffer
+    dtype: torch.dtype
+    offset: int  # in bytes, a multiple of 16
 
 
 class Expressions:

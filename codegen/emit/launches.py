@@ -6,37 +6,27 @@ import hashlib
 import re
 import textwrap
 from collections.abc import Sequence, Set
-from dataclasses import replace
 from typing import Any
 
-from fxpasses.codegen.emit.body import Body, can_load_early, write_body
+from fxpasses.codegen.emit.body import Body, write_body
 from fxpasses.codegen.emit.expressions import INDENT
+from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index
-from fxpasses.codegen.ir.launch import Launch, Source
-from fxpasses.codegen.ir.program import Buffer, Program, Tiled
+from fxpasses.codegen.ir.program import Tiled
 from fxpasses.codegen.ir.sizes import Size, normal
-from fxpasses.codegen.target import Target
+from fxpasses.executable.kernels import Source
+from fxpasses.executable.target import Target
 
 _IMPORTS = {
     "libdevice.": "from triton.language.extra import libdevice",
     "gdc_": "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait",
-    "prelude.": "from fxpasses.codegen.emit import prelude",
+    "prelude.": "from fxpasses.devices import prelude",
 }
 _NAMELESS_OPS = {"to_copy", "convert_element_type", "clone", "copy"}
 
 
-def emit(program: Program, target: Target) -> Program:
-    members = [member for step in program.steps for member in (step if isinstance(step, tuple) else [step])]
-    written = frozenset().union(*(member.writes for member in members))
-    unchanging = {view.buffer.storage for view in program.inputs if view is not None} - written
-    steps = [
-        _launch(step, unchanging if i else frozenset(), target) if isinstance(step, tuple) else step
-        for i, step in enumerate(program.steps)
-    ]
-    return replace(program, steps=tuple(steps))
-
-
-def _launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target) -> Launch:
+def write_launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target) -> tuple[Source, tuple[Any, ...]]:
+    """The source, and its arguments: Pointers and symbolic numbers. It may load from `unchanging` before it waits."""
     bodies = [write_body(tiled, unchanging, target.dependent_launch) for tiled in group]
     helpers, entry = ([], bodies[0]) if len(group) == 1 else _dispatch(bodies, [tiled.programs for tiled in group])
     ops = tuple(dict.fromkeys(op for tiled in group for op in tiled.kernel.ops))
@@ -59,11 +49,7 @@ def _launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target) -> 
         template,
         ops,
     )
-    reads, writes = (frozenset().union(*sets) for sets in zip(*((t.reads, t.writes) for t in group), strict=True))
-    programs = normal(sum(tiled.programs for tiled in group))
-    early = bool(unchanging) and any(map(can_load_early, group))
-    waits, chosen = target.dependent_launch, frozenset(dot.tiling for tiled in group for dot in tiled.kernel.dots)
-    return Launch(source, programs, entry.arguments, _reach(group), waits, early, reads, writes, chosen)
+    return source, entry.arguments
 
 
 def _function(name: str, body: Body, first_lines: Sequence[str] = (), first_parameters: Sequence[str] = ()) -> str:
@@ -122,7 +108,8 @@ def _name(template: str | None, ops: Sequence[str], identity: str) -> str:
     return "_".join([template or "fused", *telling[:4], digest])
 
 
-def _reach(group: Sequence[Tiled]) -> tuple[Size, ...]:
+def reach_of(group: Sequence[Tiled]) -> tuple[Size, ...]:
+    """Bounds on the indices of these kernels."""
     bounds: list[Size] = []
     for kernel in (tiled.kernel for tiled in group):
         bounds += [axis.extent for axis in kernel.axes]

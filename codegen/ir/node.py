@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
-
-if TYPE_CHECKING:
-    from fxpasses.codegen.ir.index import Axis
 
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _SERIALS = itertools.count()
@@ -33,7 +30,7 @@ class _Interning(type):
 
 
 class Node(metaclass=_Interning):
-    axes: frozenset[Axis]  # the axes that the expression varies along
+    axes: frozenset[Any]  # the Axis nodes that the expression varies along
     depth: int
     serial: int
 
@@ -41,7 +38,7 @@ class Node(metaclass=_Interning):
     def children(self) -> tuple[Node, ...]:
         return ()
 
-    def free_axes(self) -> frozenset[Axis]:
+    def free_axes(self) -> frozenset[Any]:
         return frozenset().union(*[child.axes for child in self.children])
 
     def rebuild(self, *children: Any) -> Any:

@@ -2,42 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Generic, TypeVar
 
 import torch
 
+from fxpasses.codegen.ir.buffers import EFFECTS, Buffer
 from fxpasses.codegen.ir.index import Axis, Index, weighted_sum
 from fxpasses.codegen.ir.node import Node, walk
-from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, product
+from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, product
+from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import TRUE, Dot, Load, Reduce, Scan, Value
 from fxpasses.ops.nests import leaves
-
-Role = Literal["input", "output", "scratch", "result"]
-
-
-@dataclass(eq=False)
-class Buffer:
-    """A range of memory. The caller provides inputs, outputs and scratch; a library call allocates its results."""
-
-    name: str
-    role: Role
-    dtype: torch.dtype  # what it is usually read as
-    numel: Size
-    alias_of: Buffer | None = field(default=None, repr=False)  # an earlier input that may overlap this one
-    rewritten: bool = False  # written in place, or with gaps, so that no single store defines it
-    in_parts: bool = False  # defined by several stores that do not overlap, and so need no order
-
-    @cached_property
-    def nbytes(self) -> Size:
-        return normal(self.numel * self.dtype.itemsize)
-
-    @property
-    def storage(self) -> Buffer:
-        """What orders reads and writes: buffers that may overlap have the same storage."""
-        return self.alias_of or self
 
 
 @dataclass(frozen=True)
@@ -61,37 +39,6 @@ class View:
 
     def load(self, at: Sequence[Index], mask: Value = TRUE) -> Value:
         return Load(self.buffer, self.dtype, self.address(at), mask)
-
-
-def span(sizes: Sequence[Size], strides: Sequence[Size]) -> Size:
-    """The number of elements from a tensor's first to its last."""
-    if 0 in sizes:
-        return 0
-    return normal(1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)))
-
-
-def is_disjoint(sizes: Sequence[Size], strides: Sequence[Size]) -> bool:
-    """Whether no two elements share an address, at the traced sizes."""
-    reach = 0
-    for stride, size in sorted(zip(map(hint, strides), map(hint, sizes), strict=True)):
-        if size > 1 and stride <= reach:
-            return False
-        reach += stride * (size - 1)
-    return True
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """How a template computes a Dot. With one row a program it needs no matrix unit."""
-
-    template: str
-    block_m: int
-    block_n: int
-    block_k: int
-    warps: int
-    stages: int
-    prefetch: int = 0  # how much of K to pull into the cache while the kernel before is still running
-    tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -176,7 +123,6 @@ def loop_nest(store: Store, axes: Sequence[Axis], ops: Sequence[str]) -> Kernel:
 class Call:
     """A library call. Its arguments hold Views and sizes; `results` has a View for each tensor that it allocates."""
 
-    name: str
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -200,10 +146,6 @@ class Call:
         return frozenset(buffer.storage for buffer in (*made, *self.mutates, *[EFFECTS] * (self.opaque or self.random)))
 
 
-# Calls whose order matters for reasons that no buffer shows (the random generator, say) all write this one.
-EFFECTS = Buffer("effects", "result", torch.uint8, 0)
-
-
 @dataclass(frozen=True, eq=False)
 class Product:
     """out = alpha * a @ b + beta * bias, before a template is chosen. All four have a leading batch dimension."""
@@ -224,47 +166,6 @@ class Product:
     @property
     def writes(self) -> frozenset[Buffer]:
         return frozenset((self.out.buffer,))
-
-
-@dataclass(frozen=True)
-class Program:
-    """One partition. An input is None where it is no tensor; an output is a View, a size or a constant."""
-
-    inputs: tuple[View | None, ...]
-    outputs: tuple[Any, ...]
-    steps: tuple[Any, ...]  # Calls, beside Products and Kernels, then tuples of Tiled kernels, then Launches
-
-
-def conflicts(first: Any, second: Any) -> bool:
-    """Whether two steps must keep their order."""
-    if not (first.writes.isdisjoint(second.reads) and first.reads.isdisjoint(second.writes)):
-        return True
-    return not first.writes.isdisjoint(second.writes) and not all(b.in_parts for b in first.writes & second.writes)
-
-
-def predecessors(steps: Sequence[Any]) -> list[set[int]]:
-    """For each step, the earlier ones that it must wait for."""
-    writers: dict[Buffer, list[int]] = {}
-    readers: dict[Buffer, list[int]] = {}
-    result = []
-    for i, step in enumerate(steps):
-        before = {j for buffer in step.reads for j in writers.get(buffer, ())}
-        for buffer in step.writes:
-            if not buffer.in_parts:
-                before.update(readers.pop(buffer, ()), writers.pop(buffer, ()))
-            writers.setdefault(buffer, []).append(i)
-        for buffer in step.reads - step.writes:
-            readers.setdefault(buffer, []).append(i)
-        result.append(before)
-    return result
-
-
-def depths(before: Sequence[set[int]]) -> list[int]:
-    """The longest chain of predecessors behind each step. Steps at one depth cannot depend on each other."""
-    result: list[int] = []
-    for earlier in before:
-        result.append(1 + max((result[j] for j in earlier), default=0))
-    return result
 
 
 @dataclass(frozen=True)
@@ -302,3 +203,72 @@ class Tiled:
     @property
     def writes(self) -> frozenset[Buffer]:
         return self.kernel.writes
+
+
+@dataclass(frozen=True, eq=False)
+class Siblings:
+    """Kernels that share one launch."""
+
+    members: tuple[Tiled, ...]
+
+    @cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset().union(*(member.reads for member in self.members))
+
+    @cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset().union(*(member.writes for member in self.members))
+
+
+# What a program's steps are after each stage
+LoweredStep = Kernel | Product | Call
+ExpandedStep = Kernel | Call
+ScheduledStep = Siblings | Call
+
+Access = Kernel | Product | Tiled | Siblings | Call  # anything that reads and writes buffers
+StepT = TypeVar("StepT", bound=Access, covariant=True)
+OtherStepT = TypeVar("OtherStepT", bound=Access)
+
+
+@dataclass(frozen=True)
+class Program(Generic[StepT]):
+    """One partition. An input is None where it is no tensor; an output is a View, a size or a constant."""
+
+    inputs: tuple[View | None, ...]
+    outputs: tuple[Any, ...]
+    steps: tuple[StepT, ...]
+
+    def with_steps(self, steps: Iterable[OtherStepT]) -> Program[OtherStepT]:
+        return Program(self.inputs, self.outputs, tuple(steps))
+
+
+def conflicts(first: Access, second: Access) -> bool:
+    """Whether two steps must keep their order."""
+    if not (first.writes.isdisjoint(second.reads) and first.reads.isdisjoint(second.writes)):
+        return True
+    return not first.writes.isdisjoint(second.writes) and not all(b.in_parts for b in first.writes & second.writes)
+
+
+def predecessors(steps: Sequence[Access]) -> list[set[int]]:
+    """For each step, the earlier ones that it must wait for."""
+    writers: dict[Buffer, list[int]] = {}
+    readers: dict[Buffer, list[int]] = {}
+    result = []
+    for i, step in enumerate(steps):
+        before = {j for buffer in step.reads for j in writers.get(buffer, ())}
+        for buffer in step.writes:
+            if not buffer.in_parts:
+                before.update(readers.pop(buffer, ()), writers.pop(buffer, ()))
+            writers.setdefault(buffer, []).append(i)
+        for buffer in step.reads - step.writes:
+            readers.setdefault(buffer, []).append(i)
+        result.append(before)
+    return result
+
+
+def depths(before: Sequence[set[int]]) -> list[int]:
+    """The longest chain of predecessors behind each step. Steps at one depth cannot depend on each other."""
+    result: list[int] = []
+    for earlier in before:
+        result.append(1 + max((result[j] for j in earlier), default=0))
+    return result

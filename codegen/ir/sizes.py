@@ -6,14 +6,15 @@ Nothing here adds a guard. A question about symbolic sizes is answered for all t
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import sympy
-import torch
 
 from fxpasses.compat.symbolic_sizes import expression_and_hints, floor_div, is_symbolic, python_source
+from fxpasses.executable.formulas import Formula, value_at
 
 Size: TypeAlias = int | sympy.Expr
 
@@ -82,12 +83,28 @@ TRACED: Mapping[str, int] = _Traced()  # every symbol's value when it was traced
 
 def evaluate(size: Any, symbols: Mapping[str, int]) -> Any:
     """The value of a size, or of any other symbolic number, given its symbols' values by name."""
-    return eval(_compiled(size), {"math": math, "torch": torch}, symbols) if isinstance(size, sympy.Basic) else size
+    return value_at(_formula(size), symbols) if isinstance(size, sympy.Basic) else size
 
 
 @lru_cache(maxsize=1 << 14)
-def _compiled(size: sympy.Basic) -> Any:
-    return compile(python_source(size), "<size>", "eval")
+def _formula(size: sympy.Basic) -> Formula:
+    return Formula(python_source(size))
+
+
+def as_number(size: Any) -> Any:
+    """A symbolic number as an Executable holds it. Anything else is returned as it is."""
+    return _short_formula(size) if isinstance(size, sympy.Basic) else size
+
+
+@lru_cache(maxsize=1 << 14)
+def _short_formula(size: sympy.Basic) -> Formula:
+    return Formula(re.sub(rf"{_HINT_MARK}\w+", "", _formula(size).text))
+
+
+def traced_values(size: Any) -> dict[str, int]:
+    """The symbols of `as_number(size)`, each with its value when it was traced."""
+    names = _formula(size).symbols if isinstance(size, sympy.Basic) else ()
+    return {name.rpartition(_HINT_MARK)[0]: TRACED[name] for name in sorted(names)}
 
 
 def show(size: Size) -> str:

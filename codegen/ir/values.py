@@ -7,16 +7,15 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Atom, Axis, Index
 from fxpasses.codegen.ir.node import Node, Rewriter
 from fxpasses.codegen.ir.sizes import Size, normal, show
-
-if TYPE_CHECKING:
-    from fxpasses.codegen.ir.program import Buffer, Tiling
+from fxpasses.codegen.ir.tiling import Tiling
 
 HALVES = (torch.float16, torch.bfloat16)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from fxpasses.codegen.errors import CompileError
-from fxpasses.codegen.ir.program import Kernel, Program
+from fxpasses.codegen.ir.program import Kernel, Program, StepT
 from fxpasses.codegen.ir.values import HALVES, Apply, Reduce
+from fxpasses.errors import CompileError
 
 
-def verify(program: Program, stage: str) -> Program:
+def verify(program: Program[StepT], stage: str) -> Program[StepT]:
     for step in program.steps:
         if isinstance(step, Kernel) and (fault := _fault(step)):
             raise CompileError(f"after {stage}, the kernel for {', '.join(step.ops)} {fault}")

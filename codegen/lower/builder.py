@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from fxpasses.codegen.ir.buffers import Buffer, span
 from fxpasses.codegen.ir.index import Axis, Index, coordinates, dense_order, dense_strides, solve, unflatten
-from fxpasses.codegen.ir.program import Buffer, Kernel, Role, Store, View, loop_nest, span
+from fxpasses.codegen.ir.program import Kernel, LoweredStep, Store, View, loop_nest
 from fxpasses.codegen.ir.sizes import Size, hint, normal, product
 from fxpasses.codegen.ir.values import (
     TRUE,
@@ -25,9 +26,10 @@ from fxpasses.codegen.ir.values import (
     masked,
     unrolled,
 )
-from fxpasses.codegen.target import Target
+from fxpasses.executable.plans import Role
+from fxpasses.executable.target import Target
 
-Formula = Callable[[list[Index]], Value]
+ElementFormula = Callable[[list[Index]], Value]
 
 # A formula past these limits is stored, so that no expression grows without bound.
 MAX_DEPTH, MAX_LOADS = 48, 24
@@ -41,7 +43,7 @@ _CHEAP = frozenset("cast add sub mul max min abs and or xor lt le eq ne where af
 class Builder:
     def __init__(self, target: Target, deterministic: bool) -> None:
         self.target, self.deterministic = target, deterministic
-        self.steps: list[Any] = []
+        self.steps: list[LoweredStep] = []
         self.ops: list[str] = []  # the op being lowered, after those whose formulas it has taken in
         self.name = ""
         self._formulas: dict[Buffer, Kernel] = {}  # read by substitution
@@ -72,7 +74,7 @@ class Builder:
         self.ops[-1:-1] = kernel.ops
         return masked(Substitution(solve(store.index, view.address(at)))(store.value), mask)
 
-    def define(self, view: View, formula: Formula) -> View:
+    def define(self, view: View, formula: ElementFormula) -> View:
         """Says what a fresh tensor holds."""
         if view.numel == 0:
             return view
@@ -93,7 +95,7 @@ class Builder:
         self._iterations = hint(product(sizes))
         return loop_nest(make(at), [axis for index in at for axis in index.axes], self.ops)
 
-    def fold(self, op: str, sizes: Sequence[Size], formula: Formula, max_unroll: int | None = None) -> Value:
+    def fold(self, op: str, sizes: Sequence[Size], formula: ElementFormula, max_unroll: int | None = None) -> Value:
         """A reduction of `formula` over `sizes`, for use inside another formula."""
         axis = Axis("r", product(sizes))
         outer, self._iterations = self._iterations, self._iterations * hint(axis.extent)

@@ -11,16 +11,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.codegen.errors import CompileError
-from fxpasses.codegen.ir.program import Buffer, Call, Program, Role, View, is_disjoint, span
+from fxpasses.codegen.ir.buffers import Buffer, is_disjoint, span
+from fxpasses.codegen.ir.program import Call, LoweredStep, Program, View
 from fxpasses.codegen.ir.sizes import distance_of, hint, normal, quotient, size_of
 from fxpasses.codegen.ir.values import DTYPES
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import RULES, aten
-from fxpasses.codegen.target import Target
 from fxpasses.compat.operators import OpOverload
 from fxpasses.compat.symbolic_sizes import floor_div, is_symbolic
 from fxpasses.compat.tensor_internals import storage_id
+from fxpasses.errors import CompileError
+from fxpasses.executable.plans import Role
+from fxpasses.executable.target import Target
 from fxpasses.ops.facts import OpCall, is_builtin, is_view_op, op_facts
 from fxpasses.ops.names import op_name
 from fxpasses.ops.nests import leaves, map_leaves
@@ -32,7 +34,7 @@ _SCATTERS = {
 _SMALL_BYTES = 1 << 20
 
 
-def lower(graph: fx.Graph, target: Target, deterministic: bool) -> Program:
+def lower(graph: fx.Graph, target: Target, deterministic: bool) -> Program[LoweredStep]:
     lowering = _Lowering(graph, Builder(target, deterministic))
     for node in graph.nodes:
         try:
@@ -169,9 +171,7 @@ class _Lowering:
         value = map_leaves(result, fake)
         opaque, random = not is_builtin(target), call is not None and call.draws()
         written = tuple(view.buffer for view in mutated)
-        self.builder.steps.append(
-            Call(_short_name(target), target, args, kwargs, tuple(allocated), written, opaque, random)
-        )
+        self.builder.steps.append(Call(target, args, kwargs, tuple(allocated), written, opaque, random))
         return value
 
     def finish(self, outputs: list[Any]) -> tuple[Any, ...]:

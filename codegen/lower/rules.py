@@ -24,13 +24,13 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 RULES: dict[OpOverload, Callable[..., Any]] = {}
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+RuleT = TypeVar("RuleT", bound=Callable[..., Any])
 
 
-def rule(*ops: Any) -> Callable[[Rule], Rule]:
+def rule(*ops: Any) -> Callable[[RuleT], RuleT]:
     """Registers a rule for overloads, and for every overload of a packet but those with an `out` argument."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: RuleT) -> RuleT:
         for op in ops:
             for overload in every_overload(op):
                 if not any(argument.is_out for argument in schema(overload).arguments):

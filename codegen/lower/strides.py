@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpasses.codegen.ir.program import is_disjoint, span
+from fxpasses.codegen.ir.buffers import is_disjoint, span
 from fxpasses.codegen.ir.sizes import hint, size_of
 from fxpasses.codegen.lower.rules import aten
 from fxpasses.compat.eager_rules import elementwise_order, is_contiguous_or_false, suggest_memory_format

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fxpasses.codegen.ir.node import find
-from fxpasses.codegen.ir.program import Kernel, Store, conflicts
+from fxpasses.codegen.ir.program import ExpandedStep, Kernel, Store, conflicts
 from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.values import Indirect
 from fxpasses.codegen.schedule import merging
@@ -23,7 +23,7 @@ _PROLOGUE_LOADS, _PROLOGUE_NODES = 8, 128
 _PROLOGUE_WEIGHTS = 1 << 22  # with one row a program; past this many, a prologue costs more than the launch it saves
 
 
-def fuse(steps: Iterable[Any]) -> list[Any]:
+def fuse(steps: Iterable[ExpandedStep]) -> list[ExpandedStep]:
     fusion = _Fusion(steps)
     fusion.run()
     # Concatenations come apart only now, so that a consumer that can take one whole has had its turn.
@@ -60,7 +60,7 @@ def _recomputing_pays(producer: Kernel, store: Store, consumers: list[Kernel]) -
 
 
 class _Fusion:
-    def __init__(self, steps: Iterable[Any]) -> None:
+    def __init__(self, steps: Iterable[ExpandedStep]) -> None:
         self.order = Order(steps)
         self.readers = self.order.readers
         self.refused: set[tuple[Any, ...]] = set()
@@ -97,14 +97,14 @@ class _Fusion:
 
     def dissolve(self, producer: Kernel) -> bool:
         for buffer, store in merging.definitions(producer).items():
-            consumers = list(self.readers[buffer])
-            if buffer.role != "scratch" or not consumers or not all(isinstance(c, Kernel) for c in consumers):
+            consumers = [reader for reader in self.readers[buffer] if isinstance(reader, Kernel)]
+            if buffer.role != "scratch" or not consumers or len(consumers) < len(self.readers[buffer]):
                 continue
             if not self.first_try(buffer, producer, *consumers) or not _recomputing_pays(producer, store, consumers):
                 continue
             results = [merging.recompute(producer, store, consumer) for consumer in consumers]
-            if all(isinstance(result, Kernel) for result in results):
-                for consumer, result in zip(consumers, results, strict=True):
+            if len(merged := [result for result in results if isinstance(result, Kernel)]) == len(results):
+                for consumer, result in zip(consumers, merged, strict=True):
                     self.order.replace(consumer, [result])
                 self.prune(producer)
                 return True

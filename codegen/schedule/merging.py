@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index, dense_order, dense_strides, solve, weighted_sum
 from fxpasses.codegen.ir.node import Rewriter, find, walk
-from fxpasses.codegen.ir.program import Buffer, Kernel, Store
+from fxpasses.codegen.ir.program import Kernel, Store
 from fxpasses.codegen.ir.sizes import hint, power_of_two, product
 from fxpasses.codegen.ir.values import TRUE, Dot, Indirect, Load, Reduce, Substitution
 from fxpasses.codegen.schedule.axes import joined, product_axes, split_axis, tidy

@@ -7,16 +7,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fxpasses.codegen.ir.program import Tiled, depths, predecessors
+from fxpasses.codegen.ir.program import Call, ScheduledStep, Siblings, Tiled, depths, predecessors
 from fxpasses.codegen.ir.sizes import hint
-from fxpasses.codegen.target import Target
+from fxpasses.executable.target import Target
 
 _MAX_MEMBERS, _MAX_SHAPES, _MAX_BUFFERS = 16, 4, 160
 
 
-def share_launches(steps: Sequence[Any], target: Target) -> Iterator[Any]:
-    """The steps in an order in which they can run, with the Tiled kernels gathered into tuples."""
+def share_launches(steps: Sequence[Tiled | Call], target: Target) -> Iterator[ScheduledStep]:
+    """The steps in an order in which they can run, with the Tiled kernels gathered into launches."""
     before = predecessors(steps)
+    kernels = {i: step for i, step in enumerate(steps) if isinstance(step, Tiled)}
     open_groups: dict[Any, list[list[int]]] = defaultdict(list)
     group_of: list[list[int]] = []
     for i, (step, depth) in enumerate(zip(steps, depths(before), strict=True)):
@@ -25,13 +26,14 @@ def share_launches(steps: Sequence[Any], target: Target) -> Iterator[Any]:
             tiling = step.tiling and (step.tiling.template, step.tiling.stages)
             groups = open_groups[depth, step.warps, tiling]
             with_room = (g for g in groups[-8:] if len(g) < _MAX_MEMBERS)
-            group = next((g for g in with_room if _fits([steps[j] for j in g], step, target)), group)
+            group = next((g for g in with_room if _fits([kernels[j] for j in g], step, target)), group)
             if not group:
                 groups.append(group)
         group.append(i)
         group_of.append(group)
     for group in _in_order(group_of, before):
-        yield tuple(steps[i] for i in group) if isinstance(steps[group[0]], Tiled) else steps[group[0]]
+        first = steps[group[0]]
+        yield first if isinstance(first, Call) else Siblings(tuple(kernels[i] for i in group))
 
 
 def _fits(group: list[Tiled], new: Tiled, target: Target) -> bool:

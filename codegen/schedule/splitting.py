@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
+from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index, constant, dense_strides, weighted_sum
 from fxpasses.codegen.ir.node import Rewriter
-from fxpasses.codegen.ir.program import Buffer, Kernel, Store
+from fxpasses.codegen.ir.program import ExpandedStep, Kernel, Store
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, power_of_two
 from fxpasses.codegen.ir.values import TRUE, Apply, Below, Load, Reduce, Substitution, below, identity, masked, where
 from fxpasses.codegen.schedule.axes import joined, reduces_columns, tidy
 from fxpasses.codegen.schedule.merging import MAX_NODES
-from fxpasses.codegen.target import Target
+from fxpasses.executable.target import Target
 
 _LONG_ROW = 1 << 15  # one program takes longer over this than a second kernel does
 _LONG_COLUMN = 512
@@ -26,18 +26,18 @@ _SHARE_ROWS, _SHARE_ELEMENTS = 4, 8192  # with fewer, partial sums are more to w
 Matrix = tuple[Buffer, Size, Size]  # with its height and its width
 
 
-def split_wide_concatenations(steps: Iterable[Any]) -> Iterator[Any]:
+def split_wide_concatenations(steps: Iterable[ExpandedStep]) -> Iterator[ExpandedStep]:
     """The steps, tidied. A concatenation that is too large to merge with anything has no reason to stay whole."""
     for step in steps:
         step = tidy(step) if isinstance(step, Kernel) else step
         yield from split_parts(step) if isinstance(step, Kernel) and len(step.nodes) > MAX_NODES else [step]
 
 
-def split_long_reductions(steps: Sequence[Any], target: Target) -> Iterator[Any]:
+def split_long_reductions(steps: Sequence[ExpandedStep], target: Target) -> Iterator[ExpandedStep]:
     by_rows = _walked_by_rows([step for step in steps if isinstance(step, Kernel) and not step.dots])
     for step in steps:
         reductions = [node for node in step.nodes if isinstance(node, Reduce)] if isinstance(step, Kernel) else []
-        if len(reductions) != 1 or step.dots:
+        if not isinstance(step, Kernel) or len(reductions) != 1 or step.dots:
             yield step
         elif shares := _shares_beside_rows(step, reductions[0], by_rows, target):
             yield from map(tidy, _row_by_row(step, reductions[0], shares))

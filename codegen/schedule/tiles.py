@@ -10,7 +10,7 @@ from fxpasses.codegen.ir.program import Dim, Kernel, Tiled
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, power_of_two, product
 from fxpasses.codegen.ir.values import Substitution
 from fxpasses.codegen.schedule.axes import joined, product_axes, reduces_columns
-from fxpasses.codegen.target import Target
+from fxpasses.executable.target import Target
 
 _IN_REGISTERS = 1 << 14  # the longest row that one program holds whole
 _SYMBOLIC_AT_LEAST = 256  # the traced size is often a warm-up's, far below the real ones

@@ -4,13 +4,12 @@ from fxpasses.codegen.templates.choices import Choice, Extras, generate_choices
 from fxpasses.codegen.templates.expansions import TEMPLATES
 from fxpasses.codegen.templates.heuristics import has_custom_heuristics, override_heuristic, register_heuristic
 from fxpasses.codegen.templates.problem import Problem
-from fxpasses.codegen.templates.selection import Decision, Selector
+from fxpasses.codegen.templates.selection import Selector
 from fxpasses.codegen.templates.table import Entry, LookupTable
 
 __all__ = [
     "TEMPLATES",
     "Choice",
-    "Decision",
     "Entry",
     "Extras",
     "LookupTable",

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fxpasses.codegen.errors import TemplateError
-from fxpasses.codegen.ir.program import Product, View
-from fxpasses.codegen.target import Target
+from fxpasses.codegen.ir.program import ExpandedStep, Product, View
 from fxpasses.codegen.templates.defaults import ranking
 from fxpasses.codegen.templates.expansions import TEMPLATES, expand
 from fxpasses.codegen.templates.heuristics import DeviceHeuristics, heuristic_for
 from fxpasses.codegen.templates.problem import Problem
+from fxpasses.errors import TemplateError
+from fxpasses.executable.target import Target
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Extras:
 
 @dataclass(frozen=True)
 class Built:
-    steps: tuple[Any, ...]
+    steps: tuple[ExpandedStep, ...]
     annotations: Mapping[str, Any]  # "choice" leads back to the Choice
 
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 import torch
 
 from fxpasses.codegen.ir.sizes import power_of_two
-from fxpasses.codegen.target import Target
 from fxpasses.codegen.templates.problem import Problem
+from fxpasses.executable.target import Target
 
 Candidates = Iterator[dict[str, int]]
 Tile = tuple[int, int]  # rows and columns of the result

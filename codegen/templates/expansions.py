@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from fxpasses.codegen.errors import TemplateError
+from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index, constant, coordinates, dense_strides
-from fxpasses.codegen.ir.program import Buffer, Call, Kernel, Product, Store, Tiling, View, loop_nest
+from fxpasses.codegen.ir.program import Call, ExpandedStep, Kernel, Product, Store, View, loop_nest
 from fxpasses.codegen.ir.sizes import ceil_div, hint, normal, power_of_two
 from fxpasses.codegen.ir.sizes import product as size_product
+from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import TRUE, Dot, Reduce, Value, below, cast, unrolled
-from fxpasses.codegen.target import Target
+from fxpasses.errors import TemplateError
+from fxpasses.executable.target import Target
 
 Parameters = Mapping[str, int]
 
@@ -24,7 +26,7 @@ _MOST_UNROLLED_SHARES = 16
 @dataclass(frozen=True)
 class Template:
     defaults: Parameters  # every parameter that it takes
-    expand: Callable[[Product, Tiling, Parameters], list[Any]]
+    expand: Callable[[Product, Tiling, Parameters], list[ExpandedStep]]
 
 
 def _kernel(product: Product, out: View, formula: Callable[[list[Index]], Value]) -> Kernel:
@@ -50,7 +52,7 @@ def _dot(product: Product, tiling: Tiling, swap: int, at: list[Index], k: Axis, 
     return Dot(k, b, a, tiling) if swap else Dot(k, a, b, tiling)
 
 
-def _whole(product: Product, tiling: Tiling, parameters: Parameters) -> list[Any]:
+def _whole(product: Product, tiling: Tiling, parameters: Parameters) -> list[ExpandedStep]:
     k = Axis("k", product.a.sizes[2])
 
     def formula(at: list[Index]) -> Value:
@@ -59,7 +61,7 @@ def _whole(product: Product, tiling: Tiling, parameters: Parameters) -> list[Any
     return [_kernel(product, product.out, formula)]
 
 
-def _decompose_k(product: Product, tiling: Tiling, parameters: Parameters) -> list[Any]:
+def _decompose_k(product: Product, tiling: Tiling, parameters: Parameters) -> list[ExpandedStep]:
     """Each share of K gives float32 partial products, which a second kernel adds in a fixed order."""
     length, shares = product.a.sizes[2], parameters["k_split"]
     k = Axis("k", normal(ceil_div(length, shares * tiling.block_k) * tiling.block_k))
@@ -83,7 +85,7 @@ def _decompose_k(product: Product, tiling: Tiling, parameters: Parameters) -> li
     return [_kernel(product, partials, share), _kernel(product, product.out, total)]
 
 
-def _aten(product: Product, tiling: Tiling, parameters: Parameters) -> list[Any]:
+def _aten(product: Product, tiling: Tiling, parameters: Parameters) -> list[ExpandedStep]:
     batched = product.op in ("bmm", "baddbmm")
 
     def plain(view: View, rank: int = 2 + batched) -> View:
@@ -98,7 +100,7 @@ def _aten(product: Product, tiling: Tiling, parameters: Parameters) -> list[Any]
         args = (plain(bias, 1) if bias.sizes[:2] == (1, 1) else plain(bias), *args)
         kwargs |= {"alpha": product.alpha, "beta": product.beta if product.bias else 0}
         op = "baddbmm" if batched else "addmm"
-    return [Call(f"aten::{op}.default", getattr(torch.ops.aten, op).out, args, kwargs, mutates=(product.out.buffer,))]
+    return [Call(getattr(torch.ops.aten, op).out, args, kwargs, mutates=(product.out.buffer,))]
 
 
 _TILE = {"block_m": 32, "block_n": 32, "block_k": 64, "warps": 4, "stages": 3, "swap": 0, "prefetch": 0}
@@ -128,7 +130,7 @@ def check_parameters(name: str, parameters: Mapping[str, Any]) -> dict[str, int]
     return {**defaults, **parameters}
 
 
-def expand(name: str, parameters: Parameters, product: Product, target: Target, tf32: bool) -> list[Any]:
+def expand(name: str, parameters: Parameters, product: Product, target: Target, tf32: bool) -> list[ExpandedStep]:
     full = check_parameters(name, parameters)
     tile = _TILE | {"block_m": 1, "stages": 1} | full
     block_m, block_n, block_k, warps, stages = (

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from fxpasses.codegen.target import Target
 from fxpasses.codegen.templates import defaults
 from fxpasses.codegen.templates.expansions import check_parameters
 from fxpasses.codegen.templates.problem import Problem
+from fxpasses.executable.target import Target
 
 Heuristic = Callable[[Problem, Target], Iterable[Mapping[str, int]]]
 # Takes a template's name first, and gives None to leave that template to the built-in heuristic.

@@ -5,36 +5,30 @@ from __future__ import annotations
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from fxpasses.codegen.errors import CompileError, LookupTableError, TemplateError
-from fxpasses.codegen.ir.launch import Launch
+from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.node import Rewriter
-from fxpasses.codegen.ir.program import Buffer, Kernel, Product, Program, Tiling, View, depths, predecessors
+from fxpasses.codegen.ir.program import ExpandedStep, Kernel, LoweredStep, Product, Program, View, depths, predecessors
 from fxpasses.codegen.ir.sizes import hint
+from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import Indirect, Load
-from fxpasses.codegen.target import Target
 from fxpasses.codegen.templates.choices import Built, Choice, generate_choices
 from fxpasses.codegen.templates.heuristics import DeviceHeuristics
 from fxpasses.codegen.templates.problem import Problem
 from fxpasses.codegen.templates.table import Entry, LookupTable
+from fxpasses.errors import CompileError, LookupTableError, TemplateError
+from fxpasses.executable.kernels import Source
+from fxpasses.executable.plans import Decision
+from fxpasses.executable.target import Target
 
 log = logging.getLogger("fxpasses.templates")
 
 # Takes a title and programs that should all compute what the first does. Gives each one's time, or infinity.
-Timer = Callable[[str, Sequence[Program]], Sequence[float]]
-
-
-@dataclass(frozen=True)
-class Decision:
-    product: str
-    key: str
-    template: str
-    parameters: Mapping[str, int]
-    origin: str  # "table", "autotune" or "heuristic"
+Timer = Callable[[str, Sequence[Program[ExpandedStep]]], Sequence[float]]
 
 
 @dataclass
@@ -49,24 +43,24 @@ class Selector:
     pinned: set[Tiling] = field(default_factory=set)  # those that the table asked for
     overruled: dict[str, str] = field(default_factory=dict)  # the keys of its entries that gave way, and why
 
-    def refuse(self, launches: Mapping[Launch, str]) -> None:
+    def refuse(self, kernels: Mapping[Source, str], chosen: Mapping[Source, Set[Tiling]]) -> None:
         """Rules out the choices behind launches that proved too large once they were fused, merged and compiled."""
-        if stuck := next((launch for launch in launches if not launch.chosen), None):
-            raise CompileError(f"{stuck.name} {launches[stuck]}:\n\n{stuck.source.text}")
-        for launch, why in launches.items():
-            free = [tiling for tiling in launch.chosen if tiling not in self.pinned]
-            self.refused |= dict.fromkeys(free or launch.chosen, f"its launch {why}")
+        if stuck := next((source for source in kernels if not chosen[source]), None):
+            raise CompileError(f"{stuck.name} {kernels[stuck]}:\n\n{stuck.text}")
+        for source, why in kernels.items():
+            free = [tiling for tiling in chosen[source] if tiling not in self.pinned]
+            self.refused |= dict.fromkeys(free or chosen[source], f"its launch {why}")
 
     def _outcome(self, choice: Choice) -> Built | TemplateError:
         refusals = (TemplateError(self.refused[t]) for t in _tilings(choice.outcome) if t in self.refused)
         return next(refusals, choice.outcome)
 
-    def apply(self, program: Program) -> tuple[Program, tuple[Decision, ...]]:
+    def apply(self, program: Program[LoweredStep]) -> tuple[Program[ExpandedStep], tuple[Decision, ...]]:
         readers: dict[Buffer, list[Kernel]] = defaultdict(list)
-        for step in program.steps:
-            for buffer in step.reads if isinstance(step, Kernel) else ():
-                readers[buffer].append(step)
-        steps: list[Any] = []
+        for kernel in (step for step in program.steps if isinstance(step, Kernel)):
+            for buffer in kernel.reads:
+                readers[buffer].append(kernel)
+        steps: list[ExpandedStep] = []
         decisions, columns = [], _sibling_columns(program.steps)
         for step in program.steps:
             if not isinstance(step, Product):
@@ -80,7 +74,7 @@ class Selector:
             choice = built.annotations["choice"]
             decisions.append(Decision(str(problem), problem.key, choice.template, dict(choice.parameters), origin))
             steps += built.steps
-        return replace(program, steps=tuple(steps)), tuple(decisions)
+        return program.with_steps(steps), tuple(decisions)
 
     def _select(self, product: Product, problem: Problem, neighbours: Sequence[Kernel]) -> tuple[Built, str]:
         def choice_of(entry: Entry) -> Choice:
@@ -139,7 +133,7 @@ def _tilings(outcome: Built | TemplateError) -> list[Tiling]:
     return [dot.tiling for step in steps if isinstance(step, Kernel) for dot in step.dots]
 
 
-def _sibling_columns(steps: Sequence[Any]) -> dict[Product, int]:
+def _sibling_columns(steps: Sequence[LoweredStep]) -> dict[Product, int]:
     """For each product, the columns of all those at its depth that have its rows and its length."""
     families: dict[Any, list[Product]] = defaultdict(list)
     for step, depth in zip(steps, depths(predecessors(steps)), strict=True):
@@ -151,7 +145,9 @@ def _sibling_columns(steps: Sequence[Any]) -> dict[Product, int]:
     return columns
 
 
-def _trial(product: Product, problem: Problem, neighbours: Sequence[Kernel], entry: Entry, target: Target) -> Program:
+def _trial(
+    product: Product, problem: Problem, neighbours: Sequence[Kernel], entry: Entry, target: Target
+) -> Program[ExpandedStep]:
     """The product and the kernels that read it, as a program of their own on buffers of their own."""
     safe = [k for k in neighbours if not k.reads & k.writes and not any(isinstance(n, Indirect) for n in k.nodes)]
     results = [store.buffer for kernel in safe for store in kernel.stores] or [product.out.buffer]

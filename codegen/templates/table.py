@@ -12,8 +12,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from fxpasses.codegen.errors import LookupTableError, TemplateError
 from fxpasses.codegen.templates.expansions import check_parameters
+from fxpasses.errors import LookupTableError, TemplateError
 
 VERSION = 1
 

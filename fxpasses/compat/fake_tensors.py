@@ -26,13 +26,6 @@ __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "python_dispatch
 real_tensors = _disable_current_modes
 
 
-def new_fake_mode() -> FakeTensorMode:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    # A fallback kernel is the real kernel, run on zeros.
-    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, allow_fallback_kernels=False)
-
-
 @contextlib.contextmanager
 def faking(mode: FakeTensorMode) -> Iterator[None]:
     """Run ops in `mode`, without leaving it symbols that its owner would have to account for."""

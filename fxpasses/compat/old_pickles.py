@@ -15,6 +15,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _MOVED = {
+    "fxpasses.codegen.errors": "fxpasses.errors",
+    "fxpasses.codegen.target": "fxpasses.executable.target",
+    "fxpasses.record": "fxpasses.compiler.report",
+    "fxpasses.report": "fxpasses.compiler.report",
     "fxpasses.counters": "fxpasses.diagnostics.counters",
     "fxpasses.partition.names": "fxpasses.ops.cuts",
 }

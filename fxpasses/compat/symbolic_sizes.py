@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxpasses.compat.fake_tensors import FakeTensorMode
 from fxpasses.compat.pytrees import tree_leaves
 
 
@@ -82,3 +83,10 @@ def formula_to_nodes(graph: fx.Graph, formula: Any, symbols: dict[Any, fx.Node])
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
     return sympy_interp(PythonReferenceAnalysis, proxies, formula).node
+
+
+def new_fake_mode() -> FakeTensorMode:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    # A fallback kernel is the real kernel, run on zeros.
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, allow_fallback_kernels=False)

@@ -6,13 +6,13 @@ import importlib.metadata
 
 import torch
 
-from fxpasses.codegen.compiler import Binary, Variant, compile_binary, interpreted
-from fxpasses.codegen.ir.launch import Source
 from fxpasses.compat.device_state import privateuse1_name
 from fxpasses.devices.base import BrokenCapture, DeviceBackend, Graph, KernelTask, Recorder
+from fxpasses.devices.building import compile_binary, interpreted
 from fxpasses.devices.cpu import CpuBackend, InterpreterBackend
 from fxpasses.devices.cuda import CudaBackend
 from fxpasses.errors import DeviceError
+from fxpasses.executable.kernels import Binary, Source, Variant
 
 __all__ = [
     "Binary",

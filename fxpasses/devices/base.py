@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import torch
 
-from fxpasses.codegen.compiler import Variant
-from fxpasses.codegen.ir.launch import Source
-from fxpasses.codegen.target import Target
+from fxpasses.errors import FxpassesError
+from fxpasses.executable.kernels import Source, Variant
+from fxpasses.executable.target import Target
 
 
 @dataclass(slots=True)
@@ -25,7 +25,7 @@ class KernelTask:
     overlaps: bool = False  # it may start before the kernel that it follows has finished
 
 
-class BrokenCapture(Exception):
+class BrokenCapture(FxpassesError):
     """From `Recorder.call`: the function cannot be recorded. None of the recording's work has run."""
 
 

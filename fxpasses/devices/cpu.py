@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from fxpasses.codegen.compiler import Variant, interpreted
-from fxpasses.codegen.ir.launch import Source
-from fxpasses.codegen.target import Target
 from fxpasses.compat.tensor_internals import borrow
 from fxpasses.devices.base import DeviceBackend, Graph, KernelTask, Recorder
+from fxpasses.devices.building import interpreted
+from fxpasses.executable.kernels import Source, Variant
+from fxpasses.executable.target import Target
 from fxpasses.ops.nests import map_leaves
 
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from fxpasses.codegen.compiler import Binary, Variant, compile_binary
-from fxpasses.codegen.ir.launch import Source
-from fxpasses.codegen.target import Target
 from fxpasses.compat.device_state import current_cuda_device, raw_cuda_stream
 from fxpasses.compat.operators import argument_names
 from fxpasses.devices import cuda_driver, cuda_graphs
 from fxpasses.devices.base import DeviceBackend, Graph, KernelTask, Recorder
+from fxpasses.devices.building import compile_binary
 from fxpasses.errors import DeviceError
+from fxpasses.executable.kernels import Binary, Source, Variant
+from fxpasses.executable.target import Target
 
 
 class CudaBackend(DeviceBackend):
@@ -86,7 +86,7 @@ class CudaBackend(DeviceBackend):
                 warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
     def memory_pool(self, device: torch.device, stream: Any, reserve: int) -> Any:
-        return cuda_graphs.Pool(device.index, stream, reserve)
+        return cuda_graphs.CudaPool(device.index, stream, reserve)
 
     def record(
         self, device: torch.device, stream: Any, pool: Any, calls: Sequence[Any]

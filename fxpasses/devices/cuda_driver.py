@@ -1,82 +1,54 @@
-"""The few calls of the CUDA driver that torch does not offer. They need a driver for CUDA 12.3 or later."""
+"""The few calls of the CUDA driver that torch does not offer. They need a driver for CUDA 12.3 or later.
+
+Handles are plain integers outside this module.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from fxpasses.codegen.compiler import Binary
 from fxpasses.devices.base import KernelTask
 from fxpasses.errors import DeviceError
+from fxpasses.executable.kernels import Binary
 
-_MAX_DYNAMIC_SHARED_MEMORY = 8  # CUfunction_attribute
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
-_NON_BLOCKING = 1  # CUstream_flags
-_RELAXED = 2  # CUstreamCaptureMode
-NOT_CAPTURING, CAPTURING, BROKEN = 0, 1, 2  # CUstreamCaptureStatus
-_SET_DEPENDENCIES = 1  # CUstreamUpdateCaptureDependencies_flags
 _SCRATCH_POINTERS = 2  # that Triton adds after a kernel's own parameters
 
 
-class _Attribute(ctypes.Structure):
-    _fields_ = [("id", c_uint64), ("value", c_int * 16)]
-
-
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = [
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_memory", c_uint),
-        ("stream", c_void_p),
-        ("attributes", POINTER(_Attribute)),
-        ("attribute_count", c_uint),
-    ]
-
-
-class _NodeParameters(ctypes.Structure):
-    _fields_ = [
-        ("function", c_void_p),
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_memory", c_uint),
-        ("arguments", c_void_p),
-        ("unused", c_void_p * 3),
-    ]
-
-
-_OVERLAP = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
-
-
 @cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DeviceError(
+            f"fxpasses needs NVIDIA's bindings on a GPU: run `pip install cuda-bindings`. ({error})"
+        ) from error
+    return driver
 
 
-@cache
-def _runtime(version: str) -> ctypes.CDLL:
-    return ctypes.CDLL(f"libcudart.so.{version.partition('.')[0]}")
-
-
-def _check(status: int, name: str) -> None:
+def _call(name: str, *arguments: Any) -> list[Any]:
+    status, *results = getattr(_driver(), name)(*arguments)
     if status:
-        text = c_char_p()
-        _library().cuGetErrorString(status, byref(text))
-        raise DeviceError(f"{name} failed with CUDA error {status}: {(text.value or b'unknown').decode()}")
+        _fail(name, status)
+    return results
 
 
-def _call(name: str, *arguments: Any) -> None:
-    _check(getattr(_library(), name)(*arguments), name)
+def _fail(name: str, status: Any) -> None:
+    text = _driver().cuGetErrorString(status)[1] or b"unknown"
+    raise DeviceError(f"{name} failed with CUDA error {int(status)}: {text.decode()}")
 
 
-def _create(name: str, *arguments: Any) -> c_void_p:
-    handle = c_void_p()
-    _call(name, byref(handle), *arguments)
-    return handle
+def _create(name: str, *arguments: Any) -> int:
+    return int(_call(name, *arguments)[0])
+
+
+def _with_edge_data(name: str, suffix: str) -> str:
+    """In the bindings for CUDA 12, the plain name is still the form that knows no overlapping launches."""
+    return name + suffix if hasattr(_driver(), name + suffix) else name
 
 
 def bind_context(index: int) -> None:
@@ -87,20 +59,21 @@ def bind_context(index: int) -> None:
 
 def new_stream() -> int:
     """A stream of our own. torch's come from a small pool that the user's code draws from too."""
-    return _create("cuStreamCreate", _NON_BLOCKING).value or 0
+    return _create("cuStreamCreate", _driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
 
 
 @dataclass(frozen=True)
-class Function:
-    handle: c_void_p
+class CudaFunction:
+    handle: Any
     threads: int
     shared_memory: int
 
 
-def load(binary: Binary) -> Function:
-    function = _create("cuModuleGetFunction", _create("cuModuleLoadData", binary.code), binary.name.encode())
-    _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_MEMORY, binary.shared_memory)
-    return Function(function, binary.threads, binary.shared_memory)
+def load(binary: Binary) -> CudaFunction:
+    (function,) = _call("cuModuleGetFunction", _create("cuModuleLoadData", binary.code), binary.name.encode())
+    limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _call("cuFuncSetAttribute", function, limit, binary.shared_memory)
+    return CudaFunction(function, binary.threads, binary.shared_memory)
 
 
 class _Arguments:
@@ -109,106 +82,133 @@ class _Arguments:
     def __init__(self, values: Sequence[Any]) -> None:
         count = len(values) + _SCRATCH_POINTERS
         self.format = "".join(["d" if type(value) is float else "q" for value in values])
-        self.cells = (c_uint64 * count)()
+        self.cells = (ctypes.c_uint64 * count)()
         start = ctypes.addressof(self.cells)
-        self.pointers = (c_void_p * count)(*range(start, start + 8 * count, 8))
+        self.pointers = (ctypes.c_void_p * count)(*range(start, start + 8 * count, 8))
+        self.address = ctypes.addressof(self.pointers)
         self.set(values)
 
     def set(self, values: Sequence[Any]) -> None:
         struct.pack_into(self.format, self.cells, 0, *values)
 
 
+def _shaped(parameters: Any, task: KernelTask) -> Any:
+    parameters.gridDimX, parameters.blockDimX = task.programs, task.function.threads
+    parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1
+    parameters.sharedMemBytes = task.function.shared_memory
+    return parameters
+
+
+@cache
+def _overlap() -> list[Any]:
+    attribute = _driver().CUlaunchAttribute()
+    attribute.id = _driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return [attribute]
+
+
 def launch(task: KernelTask, stream: int) -> None:
-    function, arguments = task.function, _Arguments(task.arguments)
-    shape = (task.programs, 1, 1), (function.threads, 1, 1), function.shared_memory
-    config = _LaunchConfig(*shape, stream, _OVERLAP, task.overlaps)
-    _call("cuLaunchKernelEx", byref(config), function.handle, arguments.pointers, None)
+    config, arguments = _shaped(_driver().CUlaunchConfig(), task), _Arguments(task.arguments)
+    config.hStream = stream
+    if task.overlaps:
+        config.attrs, config.numAttrs = _overlap(), 1
+    _call("cuLaunchKernelEx", config, task.function.handle, arguments.address, 0)
+
+
+def _relaxed() -> Any:
+    return _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def begin_capture(stream: int) -> None:
-    _call("cuStreamBeginCapture_v2", c_void_p(stream), _RELAXED)
+    _call("cuStreamBeginCapture", stream, _relaxed())
 
 
-def end_capture(stream: int) -> c_void_p:
-    graph = c_void_p()
-    _call("cuStreamEndCapture", c_void_p(stream), byref(graph))
-    return graph
+def end_capture(stream: int) -> int:
+    return _create("cuStreamEndCapture", stream)
 
 
-def capture_status(stream: int) -> int:
-    """NOT_CAPTURING, CAPTURING or BROKEN. The default stream counts as broken while it would break a capture."""
-    status = c_int()
-    return BROKEN if _library().cuStreamIsCapturing(c_void_p(stream), byref(status)) else status.value
+def is_capturing(stream: int) -> bool:
+    """Whether a capture is under way, and has not been broken."""
+    return _capture_status(stream) == _driver().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+
+
+def is_free(stream: int) -> bool:
+    """Whether it is in no capture. The default stream is not free while it would break one."""
+    return _capture_status(stream) == _driver().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+
+
+def _capture_status(stream: int) -> Any:
+    failure, status = _driver().cuStreamIsCapturing(stream)
+    return None if failure else status
 
 
 def abandon_capture(stream: int) -> None:
-    graph = c_void_p()
-    if not _library().cuStreamEndCapture(c_void_p(stream), byref(graph)):
-        _library().cuGraphDestroy(graph)
+    failure, graph = _driver().cuStreamEndCapture(stream)
+    if not failure:
+        _driver().cuGraphDestroy(graph)
 
 
 def drain(stream: int) -> bool:
     """Waits for a stream's work, unless it is being captured. Captures of other streams are not disturbed."""
-    if capture_status(stream) != NOT_CAPTURING:
+    if not is_free(stream):
         return False
-    mode = c_int(_RELAXED)
-    _library().cuThreadExchangeStreamCaptureMode(byref(mode))
+    (mode,) = _call("cuThreadExchangeStreamCaptureMode", _relaxed())
     try:
-        _library().cuStreamSynchronize(c_void_p(stream))  # an error here is one that torch's next call reports
+        _driver().cuStreamSynchronize(stream)  # an error here is one that torch's next call reports
     finally:
-        _library().cuThreadExchangeStreamCaptureMode(byref(mode))
+        _driver().cuThreadExchangeStreamCaptureMode(mode)
     return True
 
 
 def capture_frontier(stream: int) -> tuple[int, ...]:
     """The nodes that the next captured work would wait for. It raises if the capture has been broken."""
-    status, nodes, edges, count = c_int(), POINTER(c_void_p)(), c_void_p(), c_size_t()
-    _call(
-        "cuStreamGetCaptureInfo_v3",
-        c_void_p(stream),
-        byref(status),
-        None,
-        None,
-        byref(nodes),
-        byref(edges),
-        byref(count),
-    )
-    if status.value != CAPTURING:
+    status, _, _, nodes, *_ = _call(_with_edge_data("cuStreamGetCaptureInfo", "_v3"), stream)
+    if status != _driver().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
         raise DeviceError("the capture was invalidated")
-    return tuple(nodes[i] for i in range(count.value))
+    return tuple(map(int, nodes))
 
 
 def set_capture_frontier(stream: int, nodes: Sequence[int]) -> None:
     """Forks and joins the capture, as events between several streams would."""
-    array = (c_void_p * len(nodes))(*nodes) if nodes else None
-    _call(
-        "cuStreamUpdateCaptureDependencies_v2", c_void_p(stream), array, None, c_size_t(len(nodes)), _SET_DEPENDENCIES
-    )
+    name, handles = _with_edge_data("cuStreamUpdateCaptureDependencies", "_v2"), [*map(_driver().CUgraphNode, nodes)]
+    replace = _driver().CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    _call(name, stream, handles, None, len(handles), replace)
 
 
-def instantiate(graph: c_void_p) -> c_void_p:
-    return _create("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+def instantiate(graph: int) -> int:
+    return _create("cuGraphInstantiate", graph, 0)
 
 
-def destroy(graph: c_void_p, executable: c_void_p) -> None:
-    _library().cuGraphExecDestroy(executable)  # it does not wait: a launch in flight runs on, and is freed after
-    _library().cuGraphDestroy(graph)
+def destroy(graph: int, instance: int) -> None:
+    _driver().cuGraphExecDestroy(instance)  # it does not wait: a launch in flight runs on, and is freed after
+    _driver().cuGraphDestroy(graph)
 
 
-def launcher(executable: c_void_p, stream: int, cuda_version: str) -> Callable[[], int]:
-    """Launches through the CUDA runtime that torch has loaded, because torch.profiler shows only its calls."""
-    return partial(_runtime(cuda_version).cudaGraphLaunch, executable, c_void_p(stream))
+def launcher(instance: int, stream: int, cuda_version: str) -> Callable[[], int]:
+    """Launches through the CUDA runtime that torch has loaded, because torch.profiler shows only its calls.
+
+    The bindings have a copy of the runtime of their own.
+    """
+    return partial(_torchs_runtime(cuda_version).cudaGraphLaunch, ctypes.c_void_p(instance), ctypes.c_void_p(stream))
 
 
-def updater(executable: c_void_p, node: int, task: KernelTask) -> Callable[[], None]:
+@cache
+def _torchs_runtime(version: str) -> ctypes.CDLL:
+    return ctypes.CDLL(f"libcudart.so.{version.partition('.')[0]}")
+
+
+def updater(instance: int, node: int, task: KernelTask) -> Callable[[], None]:
     """A function that gives a kernel node the task's present arguments. Launches already queued keep the old ones."""
-    function, arguments = task.function, _Arguments(task.arguments)
-    shape = (task.programs, 1, 1), (function.threads, 1, 1), function.shared_memory
-    parameters = byref(_NodeParameters(function.handle, *shape, ctypes.addressof(arguments.pointers)))
-    call, raw = _library().cuGraphExecKernelNodeSetParams_v2, c_void_p(node)
+    driver, arguments = _driver(), _Arguments(task.arguments)
+    parameters = _shaped(driver.CUDA_KERNEL_NODE_PARAMS(), task)
+    parameters.func, parameters.kernelParams = task.function.handle, arguments.address
+    call = partial(
+        driver.cuGraphExecKernelNodeSetParams, driver.CUgraphExec(instance), driver.CUgraphNode(node), parameters
+    )
 
     def update() -> None:
         arguments.set(task.arguments)
-        _check(call(executable, raw, parameters), "cuGraphExecKernelNodeSetParams")
+        if status := call()[0]:
+            _fail("cuGraphExecKernelNodeSetParams", status)
 
     return update

@@ -9,7 +9,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from ctypes import c_void_p
 from functools import cache
 from typing import Any
 
@@ -25,7 +24,7 @@ _ONE_CAPTURE = threading.RLock()
 _RETIRED: deque[tuple[int, int, Any]] = deque()  # pools that wait for their stream: the device, the stream, the id
 
 
-class Pool:
+class CudaPool:
     """Holds what library calls allocate inside graphs, until the last launch of those graphs on `stream` is over."""
 
     def __init__(self, index: int, stream: int, reserve: int = 0) -> None:
@@ -50,12 +49,12 @@ def _retire(*pool: Any) -> None:
 
 
 @cache
-def _capture_stream(index: int, caller: int) -> tuple[torch.cuda.Stream, Pool]:
+def _capture_stream(index: int, caller: int) -> tuple[torch.cuda.Stream, CudaPool]:
     """cuBLAS keeps a workspace for each stream that it sees, so graphs that may run at once are captured on two."""
-    return torch.cuda.ExternalStream(cuda_driver.new_stream(), index), Pool(index, caller)
+    return torch.cuda.ExternalStream(cuda_driver.new_stream(), index), CudaPool(index, caller)
 
 
-def _settle_blas_workspace(device: torch.device, pool: Pool) -> None:
+def _settle_blas_workspace(device: torch.device, pool: CudaPool) -> None:
     """Puts the current stream's workspace in a pool that is never freed, since graphs will hold its address."""
     with allocating_in(device.index, pool.id):
         square = torch.empty(16, 16, dtype=torch.float16, device=device)
@@ -63,14 +62,14 @@ def _settle_blas_workspace(device: torch.device, pool: Pool) -> None:
 
 
 class CudaGraph:
-    def __init__(self, executable: c_void_p, launch: Callable[[], object], pool: Pool, owner: object = None) -> None:
-        self.executable, self.launch, self.pool, self.owner = executable, launch, pool, owner
+    def __init__(self, instance: int, launch: Callable[[], object], pool: CudaPool, owner: object = None) -> None:
+        self.instance, self.launch, self.pool, self.owner = instance, launch, pool, owner
         self.updaters: dict[int, Callable[[], None]] = {}
 
     def update(self, handle: Any, task: KernelTask) -> None:
         (node,) = handle
         if node not in self.updaters:
-            self.updaters[node] = cuda_driver.updater(self.executable, node, task)
+            self.updaters[node] = cuda_driver.updater(self.instance, node, task)
         self.updaters[node]()
 
 
@@ -81,7 +80,7 @@ class _Recorder:
     """
 
     def __init__(
-        self, device: torch.device, stream: int, pool: Pool, calls: Sequence[Any], contexts: ExitStack
+        self, device: torch.device, stream: int, pool: CudaPool, calls: Sequence[Any], contexts: ExitStack
     ) -> None:
         self.device, self.caller, self.pool, self.contexts = device, stream, pool, contexts
         self.stream = raw_cuda_stream(device.index)
@@ -123,7 +122,7 @@ class _Recorder:
             raise
         except Exception as error:
             # torch refuses some calls before they reach the driver, and then says that a capture is the cause.
-            if cuda_driver.capture_status(self.stream) == cuda_driver.CAPTURING and "captur" not in str(error).lower():
+            if cuda_driver.is_capturing(self.stream) and "captur" not in str(error).lower():
                 raise
             raise BrokenCapture(str(error).partition("\n")[0]) from error
 
@@ -131,18 +130,18 @@ class _Recorder:
         cuda_driver.set_capture_frontier(self.stream, list(self.loose_ends))
         if self.torch_graph is None:
             captured = cuda_driver.end_capture(self.stream)
-            executable = cuda_driver.instantiate(captured)
+            instance = cuda_driver.instantiate(captured)
         else:
             self._end_torch_capture(self.torch_graph)
             self.torch_graph.instantiate()
-            executable = c_void_p(self.torch_graph.raw_cuda_graph_exec())
+            instance = self.torch_graph.raw_cuda_graph_exec()
         if self.torch_graph is not None and self.may_draw:
-            graph = CudaGraph(executable, self.torch_graph.replay, self.pool)  # which advances the generator
+            graph = CudaGraph(instance, self.torch_graph.replay, self.pool)  # which advances the generator
         else:
-            launch = cuda_driver.launcher(executable, self.caller, str(torch.version.cuda))
-            graph = CudaGraph(executable, launch, self.pool, self.torch_graph)
+            launch = cuda_driver.launcher(instance, self.caller, str(torch.version.cuda))
+            graph = CudaGraph(instance, launch, self.pool, self.torch_graph)
         if self.torch_graph is None:
-            weakref.finalize(graph, cuda_driver.destroy, captured, executable).atexit = False
+            weakref.finalize(graph, cuda_driver.destroy, captured, instance).atexit = False
         self.contexts.close()
         if status := graph.launch():
             raise DeviceError(f"the first launch of a graph failed with CUDA error {status}")
@@ -159,7 +158,7 @@ class _Recorder:
 
     def abandon(self) -> None:
         """It asks the driver how far the capture got, since an interrupt may have come at any line."""
-        if self.failed_to_end or cuda_driver.capture_status(self.stream) != cuda_driver.NOT_CAPTURING:
+        if self.failed_to_end or not cuda_driver.is_free(self.stream):
             cuda_driver.abandon_capture(self.stream)
             if self.torch_graph is not None:
                 # torch puts its allocator and its generator back only after a capture that ends well. So give it one.
@@ -169,7 +168,7 @@ class _Recorder:
 
 
 @contextmanager
-def record(device: torch.device, stream: int, pool: Pool, calls: Sequence[Any]) -> Iterator[_Recorder]:
+def record(device: torch.device, stream: int, pool: CudaPool, calls: Sequence[Any]) -> Iterator[_Recorder]:
     with _ONE_CAPTURE, ExitStack() as contexts:
         side, lasting = _capture_stream(device.index, stream)
         if calls:  # both the workspace and torch's generator do a little real work on the side stream

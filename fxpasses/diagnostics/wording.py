@@ -1,4 +1,4 @@
-"""How plans, reports and diagrams write amounts."""
+"""How plans, reports and diagrams write amounts and text."""
 
 
 def format_bytes(count: int) -> str:
@@ -11,3 +11,8 @@ def format_bytes(count: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def visible(text: str) -> str:
+    """Spells out control characters, which XML forbids and a terminal obeys."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxpasses.cache import Store, digest
+from fxpasses.cache.digests import digest
+from fxpasses.cache.store import DiskStore
 from fxpasses.compat.aot_cache import is_described_by_its_code
 from fxpasses.compat.aot_metadata import mutates_inputs, tracing_settings
 from fxpasses.compat.fake_tensors import FakeTensor, real_tensors
@@ -37,7 +38,7 @@ _ANY_REFUSAL = (pickle.PicklingError, AttributeError, TypeError)
 class GraphCache:
     """`key` covers all that `compile_graph` depends on. `on_load` gets each compiled object that was loaded."""
 
-    store: Store
+    store: DiskStore
     key: str
     on_load: Callable[[Any], None]
 
@@ -45,7 +46,7 @@ class GraphCache:
 class TraceEntries:
     """The stored traces of one Dynamo graph."""
 
-    def __init__(self, store: Store, key: str, keyed_ops: frozenset[OpOverload], inputs_alias: bool) -> None:
+    def __init__(self, store: DiskStore, key: str, keyed_ops: frozenset[OpOverload], inputs_alias: bool) -> None:
         self.store, self.key, self.keyed_ops, self.inputs_alias = store, key, keyed_ops, inputs_alias
         self.storable = True
         self.notes: Any = None  # what the caller learned while tracing, and needs again after a load

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, fx
@@ -27,6 +27,7 @@ from fxpasses.compat.fake_tensors import unset_fake_temporarily
 from fxpasses.compat.fx_modules import is_marked_static
 from fxpasses.compat.operators import is_triton_op
 from fxpasses.compat.tensor_internals import functorch_is_active
+from fxpasses.executable.definition import GraphKind
 from fxpasses.frontend import composites, named_ops, overlap, unusual, writes
 from fxpasses.frontend.graph_cache import GraphCache, TraceEntries, entries_for
 from fxpasses.frontend.saved import name_in_backward
@@ -41,7 +42,7 @@ class AtenGraph:
     """One graph to compile. The sets hold positions among its placeholders or outputs."""
 
     gm: fx.GraphModule
-    kind: str  # "inference", "forward" or "backward"
+    kind: GraphKind
     # Parameters, buffers, tensors marked static, and saved views of them. Nothing guards their addresses.
     static_inputs: frozenset[int] = frozenset()
     saved_inputs: frozenset[int] = frozenset()  # of a backward: the other tensors that the forward saved
@@ -92,7 +93,7 @@ def trace(
         wrapped = run_aot_autograd(
             gm,
             example_inputs,
-            {kind: functools.partial(callbacks.compile, kind) for kind in ("inference", "forward", "backward")},
+            {kind: functools.partial(callbacks.compile, kind) for kind in get_args(GraphKind)},
             entries=entries,
             eager_backward=eager_backward,
             inline_triton_ops=not any(map(is_triton_op, cuts.overloads)),
@@ -182,7 +183,7 @@ class _Callbacks:
         self.prepare_joint(joint)
         return named_ops.split_joint_graph(joint, inputs, self.cuts, **options)
 
-    def compile(self, kind: str, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
+    def compile(self, kind: GraphKind, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
         named_ops.restore_composites(gm)
         graph = self._describe_backward(gm) if kind == "backward" else self._describe_forward(gm, kind)
         for i, node in enumerate(gm.graph.find_nodes(op="placeholder")):
@@ -201,7 +202,7 @@ class _Callbacks:
         receipt = Receipt(self.entries, compiled) if self.entries else None
         return boxed(compiled, backward=kind == "backward", receipt=receipt)
 
-    def _describe_forward(self, gm: fx.GraphModule, kind: str) -> AtenGraph:
+    def _describe_forward(self, gm: fx.GraphModule, kind: GraphKind) -> AtenGraph:
         inputs, output = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node()
         static = frozenset(i for i, node in enumerate(inputs) if is_static(node, self.static_arguments))
         output.meta[REBUILT_OUTPUTS] = outputs_rebuilt_from_inputs()

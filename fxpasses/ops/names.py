@@ -14,6 +14,7 @@ from fxpasses.compat.operators import (
     schema,
     unwrap_custom_op,
 )
+from fxpasses.errors import OpNameError
 
 
 def op_name(target: Any) -> str:
@@ -36,7 +37,10 @@ def find_op(name: str) -> OpOverload:
     """The overload that `op_name` gives this name."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    try:
+        return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    except AttributeError:
+        raise OpNameError(f"No op named {name!r} is registered. Import the module that defines it first.") from None
 
 
 def every_overload(op: Any) -> list[OpOverload]:

@@ -11,17 +11,11 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from fxpasses.compat.fake_tensors import (
-    FakeTensor,
-    FakeTensorMode,
-    TorchDispatchMode,
-    faking,
-    forget_constant,
-    new_fake_mode,
-)
+from fxpasses.compat.fake_tensors import FakeTensor, FakeTensorMode, TorchDispatchMode, faking, forget_constant
 from fxpasses.compat.fx_modules import flatten_inputs, is_input_check
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
 from fxpasses.compat.pytrees import tree_map_only
+from fxpasses.compat.symbolic_sizes import new_fake_mode
 from fxpasses.compat.tensor_internals import storage_id
 from fxpasses.errors import OptionError
 from fxpasses.ops.facts import OpCall, op_facts

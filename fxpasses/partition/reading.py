@@ -8,10 +8,10 @@ import reprlib
 from collections.abc import Container, Iterable
 from dataclasses import is_dataclass
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Any, NoReturn, get_args, get_origin, get_type_hints
+from typing import Any, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 
-if TYPE_CHECKING:
-    from fxpasses.partition.plan import Plan, ValueInfo
+from fxpasses.diagnostics.records import PlanData, ValueInfo
+from fxpasses.errors import FormatError
 
 _REMEDY = "Write it again with this release's plan.to_json()."
 _WORDS = {
@@ -24,23 +24,25 @@ _WORDS = {
 }
 _MAX_BITS = 96  # of a size or a count of bytes; a broadcast tensor's bytes can pass 64
 
+P = TypeVar("P", bound=PlanData)
+
 _fields = functools.cache(get_type_hints)
 
 
-def read_plan(cls: type[Plan], text: str | bytes, version: int) -> Plan:
+def read_plan(cls: type[P], text: str | bytes, version: int) -> P:
     """The annotations of `cls` and of its parts are the schema."""
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"The plan is not JSON: {error}. {_REMEDY}") from error
+        raise FormatError(f"The plan is not JSON: {error}. {_REMEDY}") from error
     if not isinstance(data, dict):
         _fail("its top level", f"must be an object, but is {_shown(data)}")
     found = data.pop("version", None)
     if type(found) is not int or found != version:
-        raise ValueError(
+        raise FormatError(
             f"Expected a plan in JSON version {version}, but found version {reprlib.repr(found)}. {_REMEDY}"
         )
-    plan: Plan = _read(cls, data, "")
+    plan: P = _read(cls, data, "")
     _check_partitions(plan)
     return plan
 
@@ -77,7 +79,7 @@ def _read_object(cls: Any, data: dict[str, Any], prefix: str) -> Any:
     return cls(**{name: _read(annotation, data[name], prefix + name) for name, annotation in fields.items()})
 
 
-def _check_partitions(plan: Plan) -> None:
+def _check_partitions(plan: PlanData) -> None:
     earlier: set[str | None] = {None}  # which stands for the graph's inputs
     _check_producers(plan.inputs, "inputs", earlier, "null")
     for position, partition in enumerate(plan.partitions):
@@ -104,4 +106,4 @@ def _shown(value: Any) -> str:
 
 
 def _fail(where: str, problem: str) -> NoReturn:
-    raise ValueError(f"The plan is damaged: {where} {problem}. {_REMEDY}")
+    raise FormatError(f"The plan is damaged: {where} {problem}. {_REMEDY}")

@@ -6,28 +6,30 @@ This runs on Dynamo's graph, since AOTAutograd has to choose the kernel and its 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fxpasses.compat.fake_tensors import FakeTensor, TorchDispatchMode, python_dispatcher, real_tensors
+from fxpasses.codegen.ir import masks
+from fxpasses.codegen.ir.index import coordinates
+from fxpasses.codegen.ir.sizes import size_of
+from fxpasses.codegen.ir.values import Value
+from fxpasses.codegen.lower import lower
+from fxpasses.compat.fake_tensors import python_dispatcher, real_tensors
 from fxpasses.compat.higher_order_ops import tag_activation_checkpoint
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
-from fxpasses.compat.pytrees import tree_leaves, tree_map_only
+from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.compat.tensor_internals import is_transformed, storage_id, write_count
+from fxpasses.executable.target import Target
 from fxpasses.graphs import nodes
 from fxpasses.graphs.attention import arguments_of, attention_calls, example, set_arguments
-from fxpasses.graphs.nodes import aten, storages
+from fxpasses.graphs.nodes import storages
 from fxpasses.ops.cuts import CutSet
 from fxpasses.ops.facts import is_builtin, op_facts
-from fxpasses.passes import mask_formulas
-from fxpasses.passes.mask_formulas import Unprovable
+from fxpasses.passes.mask_following import TEMPLATE_ARGUMENT, MaskEvaluator, MaskFollower, MaskTracer, Unprovable
 
-# The position of an argument that lends only its shape, type or device.
-_TEMPLATE = dict.fromkeys(("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like"), 0)
-_TEMPLATE |= dict.fromkeys(("to", "type_as", "expand_as"), 1)
 _EVALUATION_LIMIT = 1 << 24  # elements
 
 
@@ -54,7 +56,7 @@ def simplify_attention_masks(gm: fx.GraphModule, cuts: CutSet) -> None:
 
 
 class _Prover:
-    """Runs a mask's ancestors again on fake tensors, and follows their values op by op."""
+    """Runs a mask's ancestors again on fake tensors. A small mask of fixed sizes is computed, and any other lowered."""
 
     def __init__(self, everything: list[fx.Node], cuts: CutSet) -> None:
         self.cuts = cuts
@@ -82,9 +84,10 @@ class _Prover:
             fixed = all(isinstance(size, int) for shape in (*shapes, lengths) for size in shape)
             symbols = any(isinstance(example(x), torch.SymInt) for step in steps for x in step.all_input_nodes)
             if fixed and not symbols and max(shape.numel() for shape in shapes) <= _EVALUATION_LIMIT:
-                return _classify_values(self._replay(steps, mask, _evaluate), lengths)
-            formula = self._replay(steps, mask, mask_formulas.apply)
-            return mask_formulas.classify(formula, example(mask).shape, lengths)
+                evaluator = MaskEvaluator(self.cuts)
+                return _classify_values(evaluator.value_of(self._replay(steps, mask, evaluator)), lengths)
+            tracer = MaskTracer(self.cuts)
+            return _classify_formula(tracer.graph_of(self._replay(steps, mask, tracer)), lengths)
         except Unprovable:
             return None
 
@@ -104,13 +107,12 @@ class _Prover:
                 raise Unprovable
             if isinstance(node.target, HigherOrderOperator):
                 raise Unprovable
-            template = _TEMPLATE.get(getattr(node.target, "__name__", str(node.target)))
+            template = TEMPLATE_ARGUMENT.get(getattr(node.target, "__name__", str(node.target)))
             fx.map_arg(([x for i, x in enumerate(node.args) if i != template], node.kwargs), pending.append)
         return sorted(found, key=self.order.__getitem__)
 
-    def _replay(self, steps: list[fx.Node], mask: fx.Node, rule: Callable[..., Any]) -> Any:
+    def _replay(self, steps: list[fx.Node], mask: fx.Node, follower: MaskFollower) -> Tensor:
         fakes: dict[fx.Node, Any] = {}
-        follower = _Follower(rule, self.cuts)
         with torch.inference_mode(False), example(mask).fake_mode, python_dispatcher(), follower:
             for node in steps:
                 if node in self.outer:
@@ -127,7 +129,7 @@ class _Prover:
                 traced = example(node)
                 if self.writes[storage_id(traced)] != {write_count(fake)} or traced.dtype != fake.dtype:
                     raise Unprovable
-        return follower.value_of(fakes[mask])
+        return fakes[mask]
 
 
 def _may_write_uncounted(target: Any) -> bool:
@@ -138,52 +140,37 @@ def _may_write_uncounted(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
 
 
-class _Follower(TorchDispatchMode):
-    """Keeps a value beside each fake tensor. `rule(op, args, kwargs, result, value_of)` gives an op's."""
+def _classify_formula(graph: fx.Graph, lengths: list[Any]) -> str | None:
+    def always(verdict: int, known: Mapping[Value, Value]) -> bool:
+        found = masks.outcomes(formula, known)
+        numbers = [torch.tensor(each.value, dtype=each.dtype, device="cpu") for each in found or ()]
+        return found is not None and all(_shown_and_hidden(number)[verdict] for number in numbers)
 
-    def __init__(self, rule: Callable[..., Any], cuts: CutSet) -> None:
-        super().__init__()
-        self.rule, self.cuts = rule, cuts
-        self.values: dict[int, tuple[Tensor, Any]] = {}
-
-    def value_of(self, fake: Tensor) -> Any:
-        if id(fake) in self.values:
-            return self.values[id(fake)][1]
-        raise Unprovable
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.namespace == "prim" or func.__name__.startswith("sym_"):
-            return func(*args, **kwargs)
-        facts = op_facts(func)
-        if not facts.builtin or facts.only_allocates or facts.random or self.cuts.names(func):
-            raise Unprovable
-        integer_index = func is aten.index.Tensor and all(x is None or x.dtype == torch.int64 for x in args[1])
-        if facts.tagged_data_dependent and not integer_index:
-            raise Unprovable
-        result = func(*args, **kwargs)
-        with real_tensors():
-            followed = self.rule(func, args, kwargs, result, self.value_of)
-        for fake, item in zip(tree_leaves(result), tree_leaves(followed)):
-            self.values[id(fake)] = (fake, item)  # holding the tensor keeps its id its own
-        return result
-
-
-def _evaluate(op: Any, args: Any, kwargs: Any, result: Any, value_of: Callable[[Tensor], Any]) -> Any:
-    """Run the op for real, on the CPU."""
-    if _TEMPLATE.get(op.overloadpacket.__name__) == 0:
-        args = (torch.empty(result.shape, dtype=args[0].dtype, device="cpu"), *args[1:])
-    args, kwargs = tree_map_only(FakeTensor, value_of, (args, kwargs))
-    try:
-        return op(*args, **({**kwargs, "device": "cpu"} if "device" in kwargs else kwargs))
-    except (RuntimeError, IndexError) as error:  # the program itself will report it, if it is wrong on its device too
-        raise Unprovable from error
+    with real_tensors():
+        program = lower(graph, Target("cpu", "no card"), deterministic=False)
+        (view,), shown, hidden = program.outputs, 0, 1
+        formula = masks.element(program, view, at := coordinates(view.sizes))
+        if always(shown, {}):
+            return "open"
+        if view.sizes[-2:] != tuple(map(size_of, lengths)):
+            return None
+        earlier, later = (masks.assuming_at_most(at[-1], at[-2], holds) for holds in (True, False))
+        return "causal" if always(shown, earlier) and always(hidden, later) else None
 
 
 def _classify_values(mask: Tensor, lengths: list[int]) -> str | None:
     with real_tensors():
-        shown, hidden = mask_formulas.shown_and_hidden(mask)
+        shown, hidden = _shown_and_hidden(mask)
         if shown.all():
             return "open"
         earlier = torch.ones(lengths, dtype=torch.bool, device="cpu").tril()
         return "causal" if list(mask.shape[-2:]) == lengths and torch.where(earlier, shown, hidden).all() else None
+
+
+def _shown_and_hidden(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Where a boolean or additive mask leaves a score alone, and where it takes the score's weight to zero."""
+    if mask.dtype == torch.bool:
+        return mask, ~mask
+    if not mask.is_floating_point():
+        raise Unprovable
+    return mask == 0, mask <= torch.finfo(mask.dtype).min

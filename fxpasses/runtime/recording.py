@@ -1,4 +1,4 @@
-"""One recorded graph of one partition, and how it follows tensors that move.
+"""One recorded graph of one stage, and how it follows tensors that move.
 
 Our own kernels are pointed at the new address. A library call cannot be, so what it touches is either *pinned* (the
 recording serves only that address) or *staged* (the call sees a private copy, which a kernel of ours fills or empties).
@@ -14,23 +14,22 @@ from typing import Any
 
 from torch import Tensor
 
-from fxpasses.codegen.compiler import Variant
-from fxpasses.codegen.emit.copying import BLOCK, COPY
-from fxpasses.codegen.ir.program import Buffer
 from fxpasses.devices import BrokenCapture, KernelTask, Recorder
+from fxpasses.executable.kernels import Variant
+from fxpasses.runtime.copying import BLOCK, COPY
+from fxpasses.runtime.launching import INT32_LIMIT, Memory, SizedCall, SizedPlan
 from fxpasses.runtime.tensors import window
-from fxpasses.runtime.work import INT32_LIMIT, Memory, SizedCall, Work, library_buffers
 
 
 class Recording:
     """`moving` maps each buffer that may move to the position of its root in `addresses`."""
 
     def __init__(
-        self, work: Work, moving: Mapping[Buffer, int], addresses: Sequence[int], staged: Set[Buffer], loose: Set[int]
+        self, sized: SizedPlan, moving: Mapping[int, int], addresses: Sequence[int], staged: Set[int], loose: Set[int]
     ) -> None:
-        self.work, self.moving, self.addresses = work, moving, list(addresses)
+        self.sized, self.moving, self.addresses = sized, moving, list(addresses)
         self.staged, self.loose = frozenset(staged), frozenset(loose)
-        self.pinned = {moving[b] for b in library_buffers(work.program) if b in moving and b not in staged}
+        self.pinned = {moving[b] for b in sized.plan.library_buffers if b in moving and b not in staged}
         self.tasks: list[tuple[Any, KernelTask]] = []
         self.uses: dict[int, list[tuple[int, int, int]]] = defaultdict(list)  # a root's tasks, arguments and offsets
         self.unsettled: list[int] = []  # the roots that an interrupted `follow` may have left anywhere
@@ -55,7 +54,7 @@ class Recording:
         return True
 
     def record(self, recorder: Recorder, memory: Memory, arena: tuple[Tensor, int]) -> None:
-        """Records the work, which also runs it."""
+        """Records the plan, which also runs it."""
         self.write(recorder, memory, arena)
         self.graph = recorder.finish()
 
@@ -63,19 +62,23 @@ class Recording:
         self, recorder: Recorder, outside: Memory, arena: tuple[Tensor, int], first: Sequence[Any] = ()
     ) -> list[Any]:
         """Hands every step to the recorder, after the handles in `first`, and returns the steps' handles."""
-        work = self.work
-        memory = outside | {buffer: (arena[0], arena[1] + offset) for buffer, offset in work.scratch.offsets.items()}
-        for buffer in {buffer for call in work.calls for buffer in call.buffers if buffer.role == "scratch"}:
-            memory[buffer] = window(*memory[buffer], work.nbytes(buffer)), 0
-        staged = [buffer for buffer in work.users if buffer in self.staged and work.nbytes(buffer)]
-        memory.update({buffer: (recorder.allocate(work.nbytes(buffer)), 0) for buffer in staged})
-        copied_in = {b: self._copy(recorder, b, memory[b], outside[b], first) for b in staged if b.role == "input"}
+        sized, plan = self.sized, self.sized.plan
+        memory = outside | {buffer: (arena[0], arena[1] + offset) for buffer, offset in sized.scratch.offsets.items()}
+        for buffer in {
+            buffer for call in plan.calls for buffer in call.buffers if plan.buffers[buffer].role == "scratch"
+        }:
+            memory[buffer] = window(*memory[buffer], sized.nbytes(buffer)), 0
+        staged = [buffer for buffer in plan.users if buffer in self.staged and sized.nbytes(buffer)]
+        memory.update({buffer: (recorder.allocate(sized.nbytes(buffer)), 0) for buffer in staged})
+        copied_in = {
+            b: self._copy(recorder, b, memory[b], outside[b], first) for b in staged if plan.buffers[b].role == "input"
+        }
         direct = {buffer: root for buffer, root in self.moving.items() if buffer not in staged}
         loose = {buffer for buffer, root in direct.items() if root in self.loose}
 
         handles: list[list[Any]] = []  # a step with nothing to launch stands for those that it waits for
-        for i, step in enumerate(work.steps):
-            before = [handle for j in work.after[i] for handle in handles[j]] or list(first)
+        for i, step in enumerate(sized.steps):
+            before = [handle for j in sized.after[i] for handle in handles[j]] or list(first)
             copies = [copied_in[buffer] for buffer in step.step.buffers if buffer in copied_in]
             if isinstance(step, SizedCall):
                 try:
@@ -87,16 +90,16 @@ class Recording:
                 handles.append([handle])
             elif step.programs:
                 overlaps = not copies and len(before) == 1
-                task = step.task(work.kernels, memory, overlaps, loose)
+                task = step.task(sized.kernels, memory, overlaps, loose)
                 roots = {argument: direct[p.buffer] for argument, p in step.pointers if p.buffer in direct}
                 handles.append([self._kernel(recorder, task, before + copies, roots)])
             else:
                 handles.append(before + copies)
-            for buffer in work.dead[i]:
+            for buffer in sized.dead[i]:
                 del memory[buffer]
         for buffer in staged:
-            if buffer.role == "output":
-                writers = [handle for i in work.users[buffer] for handle in handles[i]]
+            if plan.buffers[buffer].role == "output":
+                writers = [handle for i in plan.users[buffer] for handle in handles[i]]
                 handles.append([self._copy(recorder, buffer, outside[buffer], memory[buffer], writers)])
         return [handle for group in handles for handle in group]
 
@@ -110,15 +113,19 @@ class Recording:
     def _copy(
         self,
         recorder: Recorder,
-        buffer: Buffer,
+        buffer: int,
         to: tuple[Tensor, int],
         source: tuple[Tensor, int],
         after: Sequence[Any],
     ) -> Any:
-        nbytes, outer, root = self.work.nbytes(buffer), int(buffer.role == "input"), self.moving[buffer]
+        nbytes, outer, root = (
+            self.sized.nbytes(buffer),
+            int(self.sized.plan.buffers[buffer].role == "input"),
+            self.moving[buffer],
+        )
         arguments = [tensor.data_ptr() + start for tensor, start in (to, source)]
         misaligned = frozenset([outer] if arguments[outer] % 16 or root in self.loose else [])
-        function = self.work.kernels.get(COPY, Variant(misaligned, nbytes >= INT32_LIMIT))
+        function = self.sized.kernels.get(COPY, Variant(misaligned, nbytes >= INT32_LIMIT))
         return self._kernel(
             recorder, KernelTask(function, -(-nbytes // BLOCK), [*arguments, nbytes]), after, {outer: root}
         )

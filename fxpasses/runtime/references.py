@@ -65,15 +65,15 @@ def _held_test(variable: str) -> str:
     return f"refs(({variable},)[0]) > 2 or {shared}"
 
 
-def fingerprint_source(loan: str, views: str, count: int) -> str:
-    """Source for a number that changes when someone takes hold of a loan's memory, or moves it."""
+def fingerprint_source(buffer: str, views: str, count: int) -> str:
+    """Source for a number that changes when someone takes hold of a buffer's memory, or moves it."""
     each = (f"refs({views}[{i}]) + {views}[{i}].data_ptr()" for i in range(count))
-    return " + ".join([f"{loan}.uses.value", f"refs({loan}.storage)", *each])
+    return " + ".join([f"{buffer}.uses.value", f"refs({buffer}.storage)", *each])
 
 
 @cache
 def fingerprint_function(count: int) -> Callable[[Any, list[Tensor]], int]:
-    return eval(f"lambda loan, views: {fingerprint_source('loan', 'views', count)}", dict(NAMES))
+    return eval(f"lambda buffer, views: {fingerprint_source('buffer', 'views', count)}", dict(NAMES))
 
 
 @cache
@@ -101,11 +101,11 @@ def _trials() -> Iterator[bool]:
     is_held: Any = names["is_held"]
     yield not is_held(id)
     views = [_sample()]
-    loan = SimpleNamespace(storage=views[0].untyped_storage())
-    loan.uses, fingerprint = storage_uses(loan.storage), fingerprint_function(1)
-    alone = fingerprint(loan, views)
+    buffer = SimpleNamespace(storage=views[0].untyped_storage())
+    buffer.uses, fingerprint = storage_uses(buffer.storage), fingerprint_function(1)
+    alone = fingerprint(buffer, views)
     for hold in (lambda x: x, _as_gradient, Tensor.detach, Tensor.untyped_storage):
         holder = hold(views[0])
-        yield is_held(hold) and fingerprint(loan, views) > alone
+        yield is_held(hold) and fingerprint(buffer, views) > alone
         del holder
-        yield fingerprint(loan, views) == alone
+        yield fingerprint(buffer, views) == alone

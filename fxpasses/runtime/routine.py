@@ -1,15 +1,20 @@
-"""Writes a script as one straight-line Python function, so that a call pays for nothing but its own steps.
+"""The host routine: an Executable's stages as one straight-line function, so that a call pays only for its own steps.
 
-The function is compiled once. Its globals hold what depends on the sizes (see `sizing`) and on the lane (see `lane`).
-Slot n is the variable xn. None of the user's text enters the source: every constant is a global.
+It is compiled once. Its globals hold what depends on the sizes (see `sizing`) and on the stream (see `streams`).
+Value n is the variable xn. Every constant is a global, so of the user's text only ops' names enter the source, and
+those as identifiers.
 """
 
 from __future__ import annotations
 
 import builtins
+import itertools
+import linecache
+import re
+import weakref
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
-from itertools import groupby
+from functools import cached_property
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -17,18 +22,43 @@ import torch
 
 from fxpasses.compat.operators import unwrapped
 from fxpasses.compat.quick_calls import allocator, below_autograd
-from fxpasses.devices import DeviceBackend
+from fxpasses.devices.base import DeviceBackend
 from fxpasses.diagnostics.counters import COUNTERS
-from fxpasses.ops.nests import leaves
+from fxpasses.executable.definition import Executable
+from fxpasses.executable.literals import name_of, resolve, unwrap
+from fxpasses.executable.stages import (
+    CallOp,
+    CheckLayout,
+    CheckShape,
+    CopyIfHeld,
+    HostStep,
+    MakeView,
+    RunPlan,
+    ValueRef,
+)
+from fxpasses.ops.nests import leaves, map_leaves
 from fxpasses.runtime import references
 from fxpasses.runtime.replay import launch_failed, watched_roots
-from fxpasses.runtime.script import Op, Piece, Receive, Script, Show, Slot
+from fxpasses.runtime.tensors import require_shape, view_of
+
+_NUMBERS = itertools.count()
 
 
 @dataclass(frozen=True)
-class Routine:
-    code: CodeType
+class HostRoutine:
+    source: str
     constants: Mapping[str, Any]
+
+    @cached_property
+    def code(self) -> CodeType:
+        """Tracebacks and debuggers show its lines, for as long as it lives."""
+        filename = f"<fxpasses host routine {next(_NUMBERS)}>"
+        namespace: dict[str, Any] = {}
+        exec(compile(self.source, filename, "exec"), namespace)
+        code = namespace.pop("run").__code__
+        linecache.cache[filename] = len(self.source), None, self.source.splitlines(keepends=True), filename
+        weakref.finalize(code, linecache.cache.pop, filename, None).atexit = False
+        return code
 
     def function(self, names: dict[str, Any]) -> Callable[[list[Any]], list[Any]]:
         """The function, with `names` as its globals. It takes the list of arguments, and overwrites it."""
@@ -36,126 +66,137 @@ class Routine:
         return FunctionType(self.code, names)
 
 
-def write_routine(script: Script, backend: DeviceBackend, static: Set[int] | None, labelled: bool) -> Routine:
-    """With `static` (the inputs whose addresses the caller has checked) it replays; with None it runs uncaptured.
+def write_routine(
+    executable: Executable, backend: DeviceBackend, weights: Set[int] | None, labelled: bool
+) -> HostRoutine:
+    """With `weights` (the inputs whose addresses the caller has checked) it replays; with None it runs uncaptured.
 
-    `labelled` names each partition for torch.profiler.
+    `labelled` names each stage for torch.profiler.
     """
-    writer = _Writer(script, backend, static)
+    writer = _RoutineWriter(executable, backend, weights)
     body = []
-    for partition, stages in groupby(enumerate(script.stages), key=lambda entry: entry[1].partition):
-        lines = [line for i, _ in stages for line in writer.stage(i)]
-        body += [f"with label({partition!r}):", *_indented(lines)] if labelled and lines else lines
+    for i, stage in enumerate(executable.stages):
+        if lines := [line for step in stage.steps for line in writer.step(step, f"stage{i}")]:
+            body.append(f"# {stage.kind} {_identifier(stage.name)}")
+            body += [f"with label({stage.name!r}):", *_indented(lines)] if labelled else lines
     if writer.replays:
         body = ["missed = 0", *body, f"counters.replays += {writer.replays} - missed"]
+    results = ", ".join(writer.name(output.value) for output in executable.outputs)
     lines = [
         # Taken out of the list, so that a saved activation is let go of after its last use.
-        *(f"x{slot}, args[{slot}] = args[{slot}], None" for slot in range(script.inputs) if slot not in writer.ready),
+        *(f"x{i}, args[{i}] = args[{i}], None" for i in range(len(executable.inputs)) if i not in writer.ready),
         "with below_autograd():",
-        *_indented([*body, f"return [{', '.join(map(writer.name, script.results))}]"]),
+        *_indented([*body, f"return [{results}]"]),
     ]
-    source = "\n".join(["def run(args):", *_indented(lines)])
-    namespace: dict[str, Any] = {}
-    exec(compile(source, "<fxpasses routine>", "exec"), namespace)
-    return Routine(namespace["run"].__code__, writer.constants)
+    return HostRoutine("\n".join(["def run(args):", *_indented(lines), ""]), writer.constants)
 
 
 def _indented(lines: list[str]) -> list[str]:
     return ["    " + line for line in lines]
 
 
-class _Writer:
-    def __init__(self, script: Script, backend: DeviceBackend, static: Set[int] | None) -> None:
-        self.script, self.backend, self.static = script, backend, static
+def _identifier(text: str) -> str:
+    return re.sub(r"\W+", "_", text, flags=re.ASCII)
+
+
+class _RoutineWriter:
+    def __init__(self, executable: Executable, backend: DeviceBackend, weights: Set[int] | None) -> None:
+        self.executable, self.backend, self.weights = executable, backend, weights
         self.replays = 0
-        self.seated: set[int] = set()
+        self.claimed: set[int] = set()
         self.constants: dict[str, Any] = {
             "__builtins__": builtins,  # an op written in C++ imports modules through those of its caller
-            "allocate": allocator(script.device),
+            "allocate": allocator(executable.device),
             "below_autograd": below_autograd,
             "counters": COUNTERS,
             "label": torch.profiler.record_function,
             "launch_failed": launch_failed,
+            "require_shape": require_shape,
+            "view_of": view_of,
             **references.NAMES,
         }
-        # These slots are no local variables: their tensors are ready before the call.
-        self.ready = {slot: f"x{slot}" for slot in (*script.constants, *script.sizes)}
-        if static is not None:
-            self.ready |= {slot: f"args[{slot}]" for slot in static}  # a replay seldom looks at them
-            self.ready |= {root: f"x{root}" for root, owned in script.owned.items() if owned.home == "arena"}
-            self.ready |= {
-                slot: f"views{lender}[{view}]"
-                for slot, (lender, view) in script.lending.views.items()
-                if slot not in script.owned or script.owned[slot].home != "gradient"
-            }
+        # These values are no local variables: their tensors are ready before the call.
+        self.ready = {value: f"x{value}" for value in executable.constants}
+        if weights is not None:
+            homes = {root: buffer.home for root, buffer in executable.buffers.items()}
+            self.ready |= {value: f"args[{value}]" for value in weights}  # a replay seldom looks at them
+            self.ready |= {root: f"x{root}" for root, home in homes.items() if home == "private"}
+            self.ready |= {value: self.pooled(value) for value in executable.pooled if homes.get(value) != "gradient"}
 
-    def name(self, slot: int) -> str:
-        return self.ready.get(slot, f"x{slot}")
+    def name(self, value: int) -> str:
+        return self.ready.get(value, f"x{value}")
 
-    def constant(self, value: Any) -> str:
-        name = f"c{len(self.constants)}"
+    def pooled(self, value: int) -> str:
+        pool, layout = self.executable.pooled[value]
+        return f"views{pool}[{self.executable.pool_layouts[pool].index(layout)}]"
+
+    def constant(self, value: Any, suffix: str = "") -> str:
+        name = f"c{len(self.constants)}{suffix}"
         self.constants[name] = value
         return name
 
-    def stage(self, i: int) -> list[str]:
-        stage = self.script.stages[i]
-        dead = [f"x{slot}" for slot in self.script.dead[i] if slot not in self.ready]
-        match stage:
-            case Op() if f"x{stage.result}" in dead:
-                dead.remove(f"x{stage.result}")
-                lines = [self.call(stage)]
-            case Op():
-                lines = [f"x{stage.result} = {self.call(stage)}"]
-            case Receive(slot=slot, layout=None):
-                lines = [f"if {references.held_test(f'x{slot}')}: x{slot} = x{slot}.clone()"]
-            case Receive(slot=slot):
-                lines = [f"if not check{slot}.passes(x{slot}): x{slot} = check{slot}.conform(x{slot})"]
-            case Show(slot=slot, root=root):
-                lines = [] if slot in self.ready else [f"x{slot} = layout{slot}.on({self.name(root)})"]
-            case Piece():
-                lines = [line for root in stage.made for line in self.provide(root)] + self.piece(i, stage)
+    def step(self, step: HostStep, stage: str) -> list[str]:
+        dead = [f"x{value}" for value in self.executable.dead[step] if value not in self.ready]
+        match step:
+            case CallOp() if f"x{step.result}" in dead:
+                dead.remove(f"x{step.result}")
+                lines = [self.call(step)]
+            case CallOp():
+                lines = [f"x{step.result} = {self.call(step)}"]
+            case CopyIfHeld(n):
+                lines = [f"if {references.held_test(f'x{n}')}: x{n} = x{n}.clone()"]
+            case CheckLayout(n):
+                lines = [f"if not check{n}.passes(x{n}): x{n} = check{n}.conform(x{n})"]
+            case CheckShape(n, origin, sizes):
+                lines = [f"require_shape(x{n}, {self.constant(sizes)}, {self.constant(origin)})"]
+            case MakeView(n, root):
+                lines = [] if n in self.ready else [f"x{n} = view_of({self.name(root)}, 0, layout{n})"]
+            case RunPlan():
+                lines = [line for root in step.made for line in self.provide(root)] + self.run(step, stage)
         return lines + [f"del {', '.join(dead)}"] * bool(dead)
 
-    def call(self, op: Op) -> str:
-        function = self.constant(self.backend.adapt(op.target) or unwrapped(op.target))
-        keywords = [f"**{self.argument(op.kwargs)}"] * bool(op.kwargs)
-        return f"{function}({', '.join([*map(self.argument, op.args), *keywords])})"
+    def call(self, step: CallOp) -> str:
+        op = resolve(step.op)
+        function = self.constant(self.backend.adapt(op) or unwrapped(op), f"_{_identifier(name_of(step.op))}")
+        keywords = [f"**{self.argument(step.kwargs)}"] if step.kwargs else []
+        return f"{function}({', '.join([*map(self.argument, step.args), *keywords])})"
 
     def argument(self, value: Any) -> str:
-        if isinstance(value, Slot):
+        if isinstance(value, ValueRef):
             return self.name(value.index)
-        if not any(isinstance(leaf, Slot) for leaf in leaves(value)):
-            return self.constant(value)
+        if value is None or type(value) in (int, bool):
+            return repr(value)
+        if not any(isinstance(leaf, ValueRef) for leaf in leaves(value)):
+            return self.constant(map_leaves(unwrap, value))
         if isinstance(value, dict):
             return "{" + ", ".join(f"{self.constant(key)}: {self.argument(item)}" for key, item in value.items()) + "}"
         items = "".join(f"{self.argument(item)}, " for item in value)
         return f"[{items}]" if isinstance(value, list) else f"({items})"
 
     def provide(self, root: int) -> list[str]:
-        home, lending = self.script.owned[root].home, self.script.lending
-        if self.static is None or home == "fresh":
+        buffer = self.executable.buffers[root]
+        if self.weights is None or buffer.home == "escaping":
             return [f"x{root} = allocate(*shape{root})"]
-        if home == "arena":
+        if (n := buffer.pool) is None:
             return []
-        n, view = lending.views[root]
-        fingerprint = references.fingerprint_source(f"loan{n}", f"views{n}", len(lending.layouts[n]))
-        shown_elsewhere = "" if n in self.seated else f"loan{n}.shown is not views{n} or "  # by another routine
-        self.seated.add(n)
-        check = f"if {shown_elsewhere}{fingerprint} != loan{n}.own: seat{n}.renew(globals())"
-        return [check, f"x{root} = views{n}[{view}].detach()"] if home == "gradient" else [check]
+        fingerprint = references.fingerprint_source(f"buffer{n}", f"views{n}", len(self.executable.pool_layouts[n]))
+        shown_elsewhere = "" if n in self.claimed else f"buffer{n}.shown is not views{n} or "  # by another routine
+        self.claimed.add(n)
+        check = f"if {shown_elsewhere}{fingerprint} != buffer{n}.own: claim{n}.renew(globals())"
+        return [check, f"x{root} = {self.pooled(root)}.detach()"] if buffer.home == "gradient" else [check]
 
-    def piece(self, i: int, piece: Piece) -> list[str]:
-        roots = f"[{', '.join(map(self.name, piece.slots))}]"
-        if self.static is None:
-            return [f"piece{i}({roots})"]
-        if not piece.program.steps:
+    def run(self, step: RunPlan, stage: str) -> list[str]:
+        roots = f"[{', '.join(map(self.name, step.values))}]"
+        if self.weights is None:
+            return [f"{stage}({roots})"]
+        if not step.plan.steps:
             return []
         self.replays += 1
-        watched = [self.name(root) for root in watched_roots(self.script, piece, self.static)]
+        watched = [self.name(root) for root in watched_roots(self.executable, step, self.weights)]
         addresses = "".join(f"{name}.data_ptr(), " for name in watched)
         return [
-            f"if (at := ({addresses})) != piece{i}.watched and not piece{i}.follow({', '.join(['at', *watched])}):",
-            f"    missed += piece{i}.renew({roots})",
-            f"elif status := piece{i}.launch():",
+            f"if (at := ({addresses})) != {stage}.watched and not {stage}.follow({', '.join(['at', *watched])}):",
+            f"    missed += {stage}.renew({roots})",
+            f"elif status := {stage}.launch():",
             "    launch_failed(status)",
         ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 from weakref import WeakSet
@@ -17,18 +17,21 @@ from fxpasses.compat.probing import private_apis_for
 from fxpasses.compat.quick_calls import is_profiling
 from fxpasses.devices import DeviceBackend
 from fxpasses.diagnostics.notices import runs_eagerly
-from fxpasses.options import Options
-from fxpasses.runtime.admission import Admission, run_eagerly
-from fxpasses.runtime.kernels import Kernels
-from fxpasses.runtime.lane import Binding, Lane
-from fxpasses.runtime.pace import Pace
-from fxpasses.runtime.routine import Routine, write_routine
-from fxpasses.runtime.script import Script
-from fxpasses.runtime.sizing import Sizing
+from fxpasses.executable.definition import Executable, Symbol
+from fxpasses.executable.formulas import Symbols
+from fxpasses.runtime.arguments import ArgumentChecker
+from fxpasses.runtime.capture_safety import CaptureSafety
+from fxpasses.runtime.eager import run_eagerly
+from fxpasses.runtime.kernels import KernelCache
+from fxpasses.runtime.launching import kernels_of
+from fxpasses.runtime.options import RunOptions
+from fxpasses.runtime.routine import HostRoutine, write_routine
+from fxpasses.runtime.sizing import SizedExecutable
+from fxpasses.runtime.slow_paths import SlowPathMonitor
+from fxpasses.runtime.streams import BoundRoutine, StreamState
 from fxpasses.runtime.verification import verified
-from fxpasses.runtime.vetting import Vetting
 
-_MAX_LANES = 8
+_MAX_STREAM_STATES = 8
 _REMEMBERED_KEYS, _REMEMBERED_SIZINGS = 4096, 256
 _IDLE_CALLS = 64  # times max_recordings: a binding unused for so long gives way to a new one
 _REPLACEMENTS = 2  # a weight that is freed and replaced more often than this is treated like any other input
@@ -37,27 +40,29 @@ Key = tuple[tuple[int, ...], tuple[int, ...]]  # the symbols' values, and the we
 
 
 class Runner:
-    """`lines` gives the user's line for each op, by name, in the order of the graph."""
+    """Takes the list of an Executable's arguments, which it overwrites, and returns the list of its outputs."""
 
-    def __init__(
-        self, script: Script, kernels: Kernels, options: Options, lines: Mapping[str, str], is_backward: bool
-    ) -> None:
-        self.script, self.kernels, self.options = script, kernels, options
-        self.backend, self.device, self.partitions = kernels.backend, script.device, len(script.pieces)
-        self.never = _why_never_recorded(script, self.backend, options)
-        self.readers = [_reader(*place) for place in script.symbols.values()]
-        self.static = tuple(sorted(script.static & {root for piece in script.pieces for root in piece.used_roots}))
-        self.pace = Pace(options, next(iter(lines.values()), None), is_backward)
-        vetting = None if self.never else Vetting(self.backend, lines)
+    def __init__(self, executable: Executable, kernels: KernelCache, options: RunOptions) -> None:
+        self.executable, self.kernels, self.options = executable, kernels, options
+        self.backend, self.device, self.partitions = kernels.backend, executable.device, len(executable.runs)
+        if executable.plans:
+            kernels.prepare(kernels_of(executable.plans), executable)
+        self.never = _why_never_recorded(executable, self.backend, options)
+        self.readers = [_reader(symbol) for symbol in executable.key_symbols]
+        used = {root for run in executable.runs for root in run.used_roots}
+        self.static = tuple(i for i, it in enumerate(executable.inputs) if it.role == "weight" and i in used)
+        is_backward = executable.kind == "backward"
+        self.monitor = SlowPathMonitor(options, next(iter(executable.lines.values()), None), is_backward)
+        safety = None if self.never else CaptureSafety(self.backend, executable.lines)
         # These do not refer to the runner, so that dropping it frees its memory at once.
-        self.sizing = lru_cache(_REMEMBERED_SIZINGS)(partial(_sizing, script, kernels, vetting))
-        self.admission = lru_cache(_REMEMBERED_SIZINGS)(partial(_admission, script)) if is_backward else None
-        self.routine = cache(partial(write_routine, script, self.backend))
-        self.uncaptured = lru_cache(_REMEMBERED_SIZINGS)(
-            partial(_uncaptured, self.sizing, self.routine, options.verify)
-        )
-        self.lanes: WeakSet[Lane] = WeakSet()  # one that an interrupt keeps from coming back makes room for another
-        self.idle: dict[Any, list[Lane]] = {}
+        self.sizing = lru_cache(_REMEMBERED_SIZINGS)(partial(_sizing, executable, kernels, safety))
+        self.checker = lru_cache(_REMEMBERED_SIZINGS)(partial(_checker, executable)) if is_backward else None
+        self.routine = cache(partial(write_routine, executable, self.backend))
+        self.uncaptured = lru_cache(_REMEMBERED_SIZINGS)(partial(_uncaptured, self.sizing, self.routine))
+        self.states: WeakSet[StreamState] = (
+            WeakSet()
+        )  # one that an interrupt keeps from coming back makes room for another
+        self.idle: dict[Any, list[StreamState]] = {}
         self.seen: dict[Key, None] = {}
         self.seen_weights: dict[tuple[int, ...], None] = {}
         self.threads: set[int] = set()
@@ -66,77 +71,85 @@ class Runner:
         self.lock = threading.RLock()
 
     def __call__(self, args: list[Any]) -> list[Any]:
-        backend, device, pace = self.backend, self.device, self.pace
+        backend, device, monitor = self.backend, self.device, self.monitor
         if (switch := backend.switch_to(device)) is not None:
             with switch:
                 return self(args)
         sizes = tuple([read(args) for read in self.readers]) if self.readers else ()
-        if self.admission and (obstacle := self.admission(sizes).obstacle(args)):
+        if self.checker and (obstacle := self.checker(sizes).obstacle(args)):
             return self._run_eagerly(obstacle, args)
         if self.never or backend.is_capturing(device):
             return self._run_uncaptured(self.never or "outer_capture", sizes, args)
-        pace.calls += 1
+        monitor.calls += 1
         stream = backend.stream(device)
         try:
-            lane = self.idle[stream].pop()  # atomic, and gives a thread or a nested call a lane of its own
+            state = self.idle[stream].pop()  # atomic, and gives a thread or a nested call memory of its own
         except (KeyError, IndexError):
-            if (new := self._new_lane(stream)) is None:
+            if (new := self._new_state(stream)) is None:
                 return self._run_uncaptured("many_streams", sizes, args)
-            lane = new
+            state = new
         try:
             static = self.static
             clue = sizes, args[static[-1]].data_ptr() if static else 0
-            binding = lane.likely.get(clue)
+            binding = state.likely.get(clue)
             if binding is None or not binding.has_its_weights(args):
-                key = sizes, tuple([args[slot].data_ptr() for slot in static])
-                found = lane.bindings.get(key) or self._bind(lane, key, static, args)
+                key = sizes, tuple([args[i].data_ptr() for i in static])
+                found = state.bindings.get(key) or self._bind(state, key, static, args)
                 if isinstance(found, str):
                     return self._run_uncaptured(found, sizes, args)
-                binding = lane.likely[clue] = found
-            binding.last_call = pace.calls
+                binding = state.likely[clue] = found
+            binding.last_call = monitor.calls
             if is_profiling():
                 return self.routine(frozenset(static), True).function(binding.names)(args)
             return binding.run(args)
         finally:
-            self.idle[stream].append(lane)
+            self.idle[stream].append(state)
 
     def _run_uncaptured(self, reason: str, sizes: tuple[int, ...], args: list[Any]) -> list[Any]:
         if self.partitions:
-            self.pace.ran_uncaptured(reason, self.partitions)
+            self.monitor.ran_uncaptured(reason, self.partitions)
         return self.uncaptured(sizes, is_profiling())(args)
 
     def _run_eagerly(self, reason: str, args: list[Any]) -> list[Any]:
         if self.partitions:
-            runs_eagerly(reason, self.pace.line)
-        return run_eagerly(self.script.eager or self.script, self.backend, args)
+            runs_eagerly(reason, self.monitor.line)
+        return run_eagerly(self.executable.fallback or self.executable, args, self._invoke)
 
-    def _new_lane(self, stream: Any) -> Lane | None:
+    def _invoke(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return (self.backend.adapt(op) or op)(*args, **kwargs)
+
+    def sources(self) -> dict[str, str]:
+        """The text of the host routine that a first call runs, and of the one that replays, if there is one."""
+        replay = {} if self.never else {"replay": self.routine(frozenset(self.static), False).source}
+        return {"uncaptured": self.routine(None, False).source, **replay}
+
+    def _new_state(self, stream: Any) -> StreamState | None:
         with self.lock:
-            if len(self.lanes) >= _MAX_LANES:
+            if len(self.states) >= _MAX_STREAM_STATES:
                 return None
             self.idle.setdefault(stream, [])
-            self.lanes.add(lane := Lane(self.kernels, stream))
-            return lane
+            self.states.add(state := StreamState(self.kernels, stream))
+            return state
 
     @private_apis_for("recording graphs")
-    def _bind(self, lane: Lane, key: Key, static: Sequence[int], args: list[Any]) -> Binding | str:
+    def _bind(self, state: StreamState, key: Key, static: Sequence[int], args: list[Any]) -> BoundRoutine | str:
         """A binding for a key on its second call, if there is room. Otherwise, the reason why there is none."""
         with self.lock:
             self._notice_replaced_weights(static, key[1], args)
             if reason := self._novelty(key) or (static is not self.static and "new_weights"):
                 return reason
-            if not self._has_vacancy(lane):
+            if not self._has_vacancy(state):
                 return "max_recordings"
             sizing = self.sizing(key[0])
-            others = sum(other.nbytes for other in self.lanes if other is not lane)
-            if not lane.make_room(sizing.needs, self.options.max_recording_bytes - others):
+            others = sum(other.nbytes for other in self.states if other is not state)
+            if not state.make_room(sizing.needs, self.options.max_recording_bytes - others):
                 return "max_recording_bytes"
-            names = lane.names(sizing, set(static), self.pace)
+            names = state.names(sizing, set(static), self.monitor)
             run = self.routine(frozenset(static), False).function(names)
-            weights = [self.last_weights[slot][1] for slot in static]
-            lane.bindings[key] = Binding(run, names, weights, address_test(static, key[1]))
-            self.pace.recorded()
-            return lane.bindings[key]
+            weights = [self.last_weights[i][1] for i in static]
+            state.bindings[key] = BoundRoutine(run, names, weights, address_test(static, key[1]))
+            self.monitor.recorded()
+            return state.bindings[key]
 
     def _novelty(self, key: Key) -> str | None:
         """What is new about this call, which is then the warm-up."""
@@ -148,31 +161,31 @@ class Runner:
         self.threads.add(threading.get_ident())
         _remember(self.seen, key)
         _remember(self.seen_weights, key[1])
-        self.pace.instances = len(self.seen_weights)
+        self.monitor.instances = len(self.seen_weights)
         return reason
 
     def _notice_replaced_weights(self, static: Sequence[int], addresses: Sequence[int], args: list[Any]) -> None:
         """Tells a tensor that is replaced on every call, such as a growing cache, from another instance's weight."""
-        for slot, address in zip(static, addresses, strict=True):
-            last = self.last_weights.get(slot)
+        for i, address in zip(static, addresses, strict=True):
+            last = self.last_weights.get(i)
             if last is None or last[0] != address or last[1].expired():
-                self.replacements[slot] += last is not None and last[1].expired()
-                self.last_weights[slot] = address, StorageWeakRef(args[slot].untyped_storage())
-        settled = tuple(slot for slot in self.static if self.replacements[slot] <= _REPLACEMENTS)
+                self.replacements[i] += last is not None and last[1].expired()
+                self.last_weights[i] = address, StorageWeakRef(args[i].untyped_storage())
+        settled = tuple(i for i in self.static if self.replacements[i] <= _REPLACEMENTS)
         if len(settled) < len(self.static):
             self.static = settled  # older keys are longer, and so never match again
-            for lane in self.lanes:
-                lane.likely.clear()
+            for state in self.states:
+                state.likely.clear()
 
-    def _has_vacancy(self, lane: Lane) -> bool:
+    def _has_vacancy(self, state: StreamState) -> bool:
         limit = self.options.max_recordings
-        if sum(len(each.bindings) for each in self.lanes) < limit:
+        if sum(len(each.bindings) for each in self.states) < limit:
             return True
-        if lane.bindings:
-            key, oldest = min(lane.bindings.items(), key=lambda item: item[1].last_call)
-            is_idle = self.pace.calls - oldest.last_call > _IDLE_CALLS * limit
+        if state.bindings:
+            key, oldest = min(state.bindings.items(), key=lambda item: item[1].last_call)
+            is_idle = self.monitor.calls - oldest.last_call > _IDLE_CALLS * limit
             if is_idle or any(ref.expired() for ref in oldest.weights):
-                lane.forget(key)
+                state.forget(key)
                 return True
         return False
 
@@ -183,30 +196,39 @@ def _remember(seen: dict[Any, None], key: Any) -> None:
         del seen[next(iter(seen))]
 
 
-def _why_never_recorded(script: Script, backend: DeviceBackend, options: Options) -> str | None:
-    if not (script.pieces and backend.records_graphs):
+def _why_never_recorded(executable: Executable, backend: DeviceBackend, options: RunOptions) -> str | None:
+    if not (executable.runs and backend.records_graphs):
         return "device"
-    return "verify" if options.verify else None if options.capture else "capture_off"
+    return "verify" if executable.references else None if options.capture else "capture_off"
 
 
-def _admission(script: Script, sizes: tuple[int, ...]) -> Admission:
-    return Admission(script, dict(zip(script.symbols, sizes, strict=True)))
-
-
-def _reader(index: int, kind: str, dim: int) -> Callable[[list[Any]], int]:
-    if kind == "value":
+def _reader(symbol: Symbol) -> Callable[[list[Any]], int]:
+    index, dim = symbol.input, symbol.dim
+    if symbol.read == "value":
         return lambda args: args[index]
-    method = getattr(Tensor, kind)
+    method = getattr(Tensor, symbol.read)
     return lambda args: method(args[index], dim)
 
 
-def _sizing(script: Script, kernels: Kernels, vetting: Vetting | None, sizes: tuple[int, ...]) -> Sizing:
-    return Sizing(script, dict(zip(script.symbols, sizes, strict=True)), kernels, vetting)
+def _symbols(executable: Executable, sizes: tuple[int, ...]) -> Symbols:
+    return {symbol.name: size for symbol, size in zip(executable.key_symbols, sizes, strict=True)}
+
+
+def _checker(executable: Executable, sizes: tuple[int, ...]) -> ArgumentChecker:
+    return ArgumentChecker(executable, _symbols(executable, sizes))
+
+
+def _sizing(
+    executable: Executable, kernels: KernelCache, safety: CaptureSafety | None, sizes: tuple[int, ...]
+) -> SizedExecutable:
+    return SizedExecutable(executable, _symbols(executable, sizes), kernels, safety)
 
 
 def _uncaptured(
-    sizing: Callable[..., Sizing], routine: Callable[..., Routine], verify: bool, sizes: tuple[int, ...], labelled: bool
+    sizing: Callable[..., SizedExecutable], routine: Callable[..., HostRoutine], sizes: tuple[int, ...], labelled: bool
 ) -> Callable[[list[Any]], list[Any]]:
-    sized = sizing(sizes)
-    pieces = {f"piece{i}": verified(piece) if verify else piece.run for i, piece in sized.pieces.items()}
-    return routine(None, labelled).function(sized.names | pieces)
+    sized, stages = sizing(sizes), {}
+    for i, run in sized.runs.items():
+        name, references = sized.executable.stages[i].name, sized.executable.references
+        stages[f"stage{i}"] = verified(run, name, references[name]) if references else run.run
+    return routine(None, labelled).function(sized.names | stages)

@@ -1,4 +1,4 @@
-"""A script at known sizes: the globals of its routine, and the memory that replaying it takes."""
+"""An Executable at known sizes: the globals of its host routine, and the memory that replaying it takes."""
 
 from __future__ import annotations
 
@@ -8,22 +8,24 @@ from typing import Any
 
 from torch import Tensor
 
-from fxpasses.codegen.ir.sizes import evaluate
+from fxpasses.executable.definition import Executable
+from fxpasses.executable.formulas import Symbols, value_at
+from fxpasses.executable.literals import unwrap
+from fxpasses.executable.stages import CheckLayout, MakeView, RunPlan
 from fxpasses.runtime.arena import Life, Packing, pack
-from fxpasses.runtime.kernels import Kernels
-from fxpasses.runtime.script import Piece, Receive, Script, Show
-from fxpasses.runtime.tensors import Check, Symbols, require_memory
-from fxpasses.runtime.vetting import Vetting
-from fxpasses.runtime.work import Memory, Work
+from fxpasses.runtime.capture_safety import CaptureSafety
+from fxpasses.runtime.kernels import KernelCache
+from fxpasses.runtime.launching import Memory, SizedPlan
+from fxpasses.runtime.tensors import LayoutChecker, require_memory
 
 
-class SizedPiece:
-    """Its methods take the tensors of `piece.slots`."""
+class SizedRun:
+    """Its methods take the tensors of `step.values`."""
 
-    def __init__(self, script: Script, piece: Piece, work: Work, vetting: Vetting | None) -> None:
-        self.script, self.piece, self.work, self.vetting = script, piece, work, vetting
-        self.starts = {buffer: evaluate(start, work.symbols) for buffer, (_, start) in piece.places.items()}
-        self.read = [buffer for buffer in piece.places if buffer.role == "input" and buffer in work.users]
+    def __init__(self, executable: Executable, step: RunPlan, sized: SizedPlan, safety: CaptureSafety | None) -> None:
+        self.executable, self.step, self.sized, self.safety = executable, step, sized, safety
+        self.starts = {buffer: value_at(start, sized.symbols) for buffer, (_, start) in step.places.items()}
+        self.read = [b for b in step.places if step.plan.buffers[b].role == "input" and b in step.plan.users]
 
     def memory(self, roots: Sequence[Tensor]) -> Memory:
         memory = {buffer: (root, start) for (buffer, start), root in zip(self.starts.items(), roots, strict=True)}
@@ -32,47 +34,49 @@ class SizedPiece:
         return memory
 
     def run(self, roots: Sequence[Tensor]) -> None:
-        self.work.run(self.memory(roots), self.vetting.invoke if self.vetting else None)
+        self.sized.run(self.memory(roots), self.safety.invoke if self.safety else None)
 
 
-class Sizing:
-    def __init__(self, script: Script, symbols: Symbols, kernels: Kernels, vetting: Vetting | None) -> None:
-        self.script, self.symbols = script, symbols
+class SizedExecutable:
+    def __init__(
+        self, executable: Executable, symbols: Symbols, kernels: KernelCache, safety: CaptureSafety | None
+    ) -> None:
+        self.executable, self.symbols = executable, symbols
         self.sized = cache(lambda layout: layout.at(symbols))  # repeated layers repeat their layouts
-        programs = {id(piece.program): piece.program for piece in script.pieces}
-        self.works = {key: Work(program, symbols, kernels) for key, program in programs.items()}
-        self.pieces: dict[int, SizedPiece] = {}
+        self.plans = {plan: SizedPlan(plan, symbols, kernels) for plan in executable.plans}
+        self.runs: dict[int, SizedRun] = {}  # by the stage's position
 
-        self.names: dict[str, Any] = {f"x{slot}": value for slot, value in script.constants.items()}
-        self.names |= {f"x{slot}": evaluate(size, symbols) for slot, size in script.sizes.items()}
-        for root, owned in script.owned.items():
-            layout = self.sized(owned.layout)
+        self.names: dict[str, Any] = {f"x{i}": unwrap(value_at(it, symbols)) for i, it in executable.constants.items()}
+        for root, buffer in executable.buffers.items():
+            layout = self.sized(buffer.layout)
             self.names[f"shape{root}"] = layout.sizes, layout.strides, layout.dtype
-        for i, stage in enumerate(script.stages):
-            if isinstance(stage, Piece):
-                self.pieces[i] = SizedPiece(script, stage, self.works[id(stage.program)], vetting)
-            elif isinstance(stage, Show):
-                self.names[f"layout{stage.slot}"] = self.sized(stage.layout)
-            elif isinstance(stage, Receive) and stage.layout is not None:
-                self.names[f"check{stage.slot}"] = Check(self.sized(stage.layout), script.device, stage.origin)
+        for i, step in ((i, step) for i, stage in enumerate(executable.stages) for step in stage.steps):
+            if isinstance(step, RunPlan):
+                self.runs[i] = SizedRun(executable, step, self.plans[step.plan], safety)
+            elif isinstance(step, MakeView):
+                self.names[f"layout{step.value}"] = self.sized(step.layout)
+            elif isinstance(step, CheckLayout):
+                self.names[f"check{step.value}"] = LayoutChecker(
+                    self.sized(step.layout), executable.device, step.origin
+                )
 
     def nbytes(self, root: int) -> int:
-        return evaluate(self.script.owned[root].nbytes, self.symbols)
+        return value_at(self.executable.buffers[root].nbytes, self.symbols)
 
     @cached_property
     def crossing(self) -> Packing:
-        """The arena begins with the roots that pass between our own partitions. Their scratch follows."""
-        roots = [root for root, owned in self.script.owned.items() if owned.home == "arena"]
-        return pack(Life(root, self.nbytes(root), *self.script.lives[root]) for root in roots)
+        """The arena begins with the roots that pass between our own stages. Their scratch follows."""
+        roots = [root for root, buffer in self.executable.buffers.items() if buffer.home == "private"]
+        return pack(Life(root, self.nbytes(root), *self.executable.lives[root]) for root in roots)
 
     @cached_property
     def needs(self) -> dict[Hashable, int]:
-        """Bytes for the arena, for the pool of library calls' results, and for each lender by its number."""
+        """Bytes for the arena, for library calls' results, and for each pool's buffers by the pool's number."""
         needs: dict[Hashable, int] = {
-            "arena": self.crossing.nbytes + max(work.scratch.nbytes for work in self.works.values()),
-            "pool": max(work.library_bytes for work in self.works.values()),
+            "arena": self.crossing.nbytes + max(plan.scratch.nbytes for plan in self.plans.values()),
+            "library": max(plan.library_bytes for plan in self.plans.values()),
         }
-        for slot, (lender, _) in self.script.lending.views.items():
-            if slot in self.script.owned:
-                needs[lender] = max(needs.get(lender, 0), self.nbytes(slot))
+        for root, buffer in self.executable.buffers.items():
+            if buffer.pool is not None:
+                needs[buffer.pool] = max(needs.get(buffer.pool, 0), self.nbytes(root))
         return needs

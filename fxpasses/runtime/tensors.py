@@ -1,51 +1,29 @@
-"""Layouts, and tensors made to them."""
+"""Tensors made to a layout, and checked against one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxpasses.codegen.ir.program import View, is_disjoint
-from fxpasses.codegen.ir.sizes import Size, evaluate, normal
 from fxpasses.compat.layout_guard import likeness_test
 from fxpasses.compat.quick_calls import reinterpret
 from fxpasses.compat.tensor_internals import is_wrapper, is_zero_tensor, set_flags
 from fxpasses.errors import VerificationError
+from fxpasses.executable.layouts import SizedLayout, elements_are_apart
 
-Symbols = Mapping[str, int]
 
-
-class Layout(NamedTuple):
-    """A tensor, `offset` bytes after another's address. Its sizes are symbolic until `at` is given their values."""
-
-    dtype: torch.dtype
-    sizes: tuple[Size, ...]
-    strides: tuple[Size, ...]
-    offset: Size = 0
-    conjugated: bool = False
-    negated: bool = False
-
-    @classmethod
-    def of(cls, view: View, start: Size = 0) -> Layout:
-        offset = normal(start + view.offset * view.dtype.itemsize)
-        return cls(view.dtype, view.sizes, view.strides, offset, view.conjugated, view.negated)
-
-    def at(self, symbols: Symbols) -> Layout:
-        sizes, strides = (tuple([evaluate(n, symbols) for n in part]) for part in (self.sizes, self.strides))
-        return Layout(self.dtype, sizes, strides, evaluate(self.offset, symbols), self.conjugated, self.negated)
-
-    def on(self, root: Tensor, start: int = 0) -> Tensor:
-        """The tensor of this layout in `root`'s memory."""
-        dtype, sizes, strides, offset, conjugated, negated = self
-        if root.dtype is dtype and not (conjugated or negated or root.is_conj() or root.is_neg()):
-            return reinterpret(root, sizes, strides, (start + offset) // dtype.itemsize)
-        first = (root.storage_offset() * root.itemsize + start + offset) // dtype.itemsize
-        tensor = root.new_empty(0, dtype=dtype).set_(root.untyped_storage(), first, sizes, strides)
-        set_flags(tensor, conjugated, negated)
-        return tensor
+def view_of(root: Tensor, start: int, layout: SizedLayout) -> Tensor:
+    """The tensor of this layout, `start` bytes into `root`'s memory."""
+    dtype, sizes, strides, offset, conjugated, negated = layout
+    if root.dtype is dtype and not (conjugated or negated or root.is_conj() or root.is_neg()):
+        return reinterpret(root, sizes, strides, (start + offset) // dtype.itemsize)
+    first = (root.storage_offset() * root.itemsize + start + offset) // dtype.itemsize
+    tensor = root.new_empty(0, dtype=dtype).set_(root.untyped_storage(), first, sizes, strides)
+    set_flags(tensor, conjugated, negated)
+    return tensor
 
 
 def window(block: Tensor, start: int, nbytes: int) -> Tensor:
@@ -53,7 +31,7 @@ def window(block: Tensor, start: int, nbytes: int) -> Tensor:
     return block.new_empty(0).set_(block.untyped_storage()[start : start + nbytes], 0, (nbytes,), (1,))
 
 
-def conform(tensor: Any, layout: Layout, device: torch.device, origin: str, may_overlap: bool = False) -> Tensor:
+def conform(tensor: Any, layout: SizedLayout, device: torch.device, origin: str, may_overlap: bool = False) -> Tensor:
     """The tensor as plain memory with the strides that it was traced with, since that is how kernels will read it.
 
     `may_overlap` vouches that elements which those strides put in one place are equal, as in a copy of such a tensor.
@@ -68,7 +46,7 @@ def conform(tensor: Any, layout: Layout, device: torch.device, origin: str, may_
         require_memory(tensor, origin)
     copy = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
     once = tuple(slice(1 if stride == 0 else None) for stride in layout.strides)
-    if not (may_overlap or is_disjoint(copy[once].shape, layout.strides)):
+    if not (may_overlap or elements_are_apart(copy[once].shape, layout.strides)):
         raise VerificationError(
             f"{origin} was traced as giving the strides {list(layout.strides)}, in which elements overlap, but "
             f"gave {list(tensor.stride())}. Make its fake implementation agree with the real one."
@@ -78,12 +56,12 @@ def conform(tensor: Any, layout: Layout, device: torch.device, origin: str, may_
     return copy
 
 
-def _has_strides(tensor: Tensor, strides: tuple[Size, ...]) -> bool:
+def _has_strides(tensor: Tensor, strides: tuple[int, ...]) -> bool:
     found = tensor.stride()
     return found == strides or all(size == 1 or a == b for size, a, b in zip(tensor.shape, found, strides, strict=True))
 
 
-def _is_plain(tensor: Tensor, layout: Layout) -> bool:
+def _is_plain(tensor: Tensor, layout: SizedLayout) -> bool:
     """Whether its memory holds its values, with no lazy step in between but those that the layout has."""
     flags = tensor.is_conj(), tensor.is_neg()
     return flags == (layout.conjugated, layout.negated) and not is_wrapper(tensor) and _has_memory(tensor)
@@ -101,7 +79,7 @@ def require_memory(tensor: Tensor, origin: str = "An input") -> None:
         )
 
 
-def require_shape(value: Any, sizes: list[int | None], origin: str) -> None:
+def require_shape(value: Any, sizes: Sequence[int | None], origin: str) -> None:
     """None stands for any size."""
     found = list(value.shape) if isinstance(value, Tensor) else value
     if (
@@ -110,15 +88,15 @@ def require_shape(value: Any, sizes: list[int | None], origin: str) -> None:
         or any(b not in (a, None) for a, b in zip(found, sizes))
     ):
         raise VerificationError(
-            f"{origin} gave {found}, but was traced as giving a tensor of the sizes {sizes}. "
+            f"{origin} gave {found}, but was traced as giving a tensor of the sizes {list(sizes)}. "
             "Make its fake implementation agree with the real one."
         )
 
 
-class Check:
+class LayoutChecker:
     """`conform` for one place in a routine. Once a tensor has fitted, `passes` knows its like in a single C call."""
 
-    def __init__(self, layout: Layout, device: torch.device, origin: str, may_overlap: bool = False) -> None:
+    def __init__(self, layout: SizedLayout, device: torch.device, origin: str, may_overlap: bool = False) -> None:
         self.layout, self.device, self.origin, self.may_overlap = layout, device, origin, may_overlap
         self.passes: Callable[[Any], bool] = lambda value: False
 
@@ -128,7 +106,7 @@ class Check:
         return tensor
 
 
-def _as_traced(value: Any, layout: Layout, device: torch.device, origin: str) -> Tensor:
+def _as_traced(value: Any, layout: SizedLayout, device: torch.device, origin: str) -> Tensor:
     """Some of ATen's attention ops leave out a result that they will not need, or keep a seed on the host."""
     if isinstance(value, Tensor) and value.dtype is layout.dtype and value.dim() == 0:
         return value.to(device)
@@ -137,7 +115,7 @@ def _as_traced(value: Any, layout: Layout, device: torch.device, origin: str) ->
     raise _mismatch(value, layout, device, origin)
 
 
-def _mismatch(value: Any, layout: Layout, device: torch.device, origin: str) -> VerificationError:
+def _mismatch(value: Any, layout: SizedLayout, device: torch.device, origin: str) -> VerificationError:
     if not isinstance(value, Tensor):
         found = repr(value)
     elif value.layout is not torch.strided or value.is_nested:

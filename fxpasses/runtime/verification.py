@@ -1,73 +1,74 @@
 """verify=True: runs each partition's ops with ATen as well, on copies, and compares.
 
-Custom ops and random ops run once, in our program. The ATen run is handed what they gave there.
+Custom ops and random ops run once, in our launch plan. The ATen run is handed what they gave there.
 """
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxpasses.codegen.ir.program import Buffer, View
-from fxpasses.codegen.ir.sizes import evaluate
 from fxpasses.errors import VerificationError
+from fxpasses.executable.definition import Executable
+from fxpasses.executable.formulas import value_at
+from fxpasses.executable.plans import TensorRef
 from fxpasses.ops.facts import only_allocates
 from fxpasses.ops.names import op_name
 from fxpasses.ops.nests import leaves, map_leaves
-from fxpasses.runtime.script import Op, Script, Slot
-from fxpasses.runtime.sizing import SizedPiece
-from fxpasses.runtime.tensors import Layout
-from fxpasses.runtime.work import Memory, SizedCall
+from fxpasses.runtime.eager import run_eagerly
+from fxpasses.runtime.launching import Memory, SizedCall
+from fxpasses.runtime.sizing import SizedRun
+from fxpasses.runtime.tensors import view_of
 
 # Relative to the largest element. Sums in another order differ by rounding, which grows along a partition.
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 2e-3}
 
 
-def verified(sized: SizedPiece) -> Callable[[Sequence[Tensor]], None]:
-    piece, work = sized.piece, sized.work
-    written = frozenset().union(*(step.writes for step in piece.program.steps))
+def verified(run: SizedRun, name: str, reference: Executable) -> Callable[[Sequence[Tensor]], None]:
+    plan, symbols = run.step.plan, run.sized.symbols
+    written = {i for i, buffer in enumerate(plan.buffers) if buffer.role == "input" and buffer.written}
 
-    def tensor(view: Any, memory: Memory) -> Any:
+    def tensor(ref: Any, memory: Memory) -> Any:
         return (
-            Layout.of(view).at(work.symbols).on(*memory[view.buffer])
-            if isinstance(view, View)
-            else evaluate(view, work.symbols)
+            view_of(*memory[ref.buffer], ref.layout.at(symbols))
+            if isinstance(ref, TensorRef)
+            else value_at(ref, symbols)
         )
 
     def step(roots: Sequence[Tensor]) -> None:
-        memory = sized.memory(roots)
+        memory = run.memory(roots)
         for buffer, (root, _) in memory.items():
-            if buffer.role == "output":
+            if plan.buffers[buffer].role == "output":
                 _zero(root)  # as the ATen run does with `empty`
-        copies = _with_written_inputs_copied(memory, written)
+        copies = _with_copies_of(memory, written)
         effects: dict[str, deque[Any]] = {}
 
         def invoke(call: SizedCall, arguments: Any) -> list[Tensor]:
             returned = call.function(*arguments[0], **arguments[1])
             if call.step.opaque or call.step.random:
                 snapshot = map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, (returned, arguments))
-                effects.setdefault(call.step.name, deque()).append((*snapshot, bool(call.step.mutates)))
+                effects.setdefault(call.step.name, deque()).append((*snapshot, call.step.mutates))
             return call.allocated(returned)
 
-        work.run(dict(memory), invoke)
-        assert piece.reference is not None
-        inputs = [tensor(view, copies) for view in piece.program.inputs]
-        expected = _run_with_aten(piece.reference, inputs, effects)
-        pairs = [(f"output {i}", tensor(view, memory), expected[i]) for i, view in enumerate(piece.program.outputs)]
-        for view, after in zip(piece.program.inputs, inputs, strict=True):
-            if isinstance(view, View) and view.buffer.storage in written:
-                pairs.append((f"written input {view.buffer.name}", tensor(view, memory), after))
-        dtypes = {buffer.dtype for buffer in work.users}
+        run.sized.run(dict(memory), invoke)
+        inputs = [tensor(ref, copies) for ref in plan.inputs]
+        expected = run_eagerly(reference, list(inputs), partial(_invoke_aten, effects))
+        pairs = [(f"output {i}", tensor(ref, memory), expected[i]) for i, ref in enumerate(plan.outputs)]
+        for ref, after in zip(plan.inputs, inputs, strict=True):
+            if ref and ref.buffer in written:
+                pairs.append((f"written input {plan.buffers[ref.buffer].name}", tensor(ref, memory), after))
+        dtypes = {plan.buffers[buffer].layout.dtype for buffer in plan.users}
         tolerance = next((bound for dtype, bound in _TOLERANCES.items() if dtype in dtypes), 1e-6)
         for what, ours, theirs in pairs:
             if isinstance(ours, Tensor) and (difference := _difference(ours, theirs, tolerance)):
                 raise VerificationError(
-                    f"{piece.partition} is the first partition that differs from eager: in its {what}, {difference}. "
+                    f"{name} is the first partition that differs from eager: in its {what}, {difference}. "
                     "The option dump_dir writes out its ops and its kernels."
                 )
 
@@ -79,8 +80,8 @@ def _zero(tensor: Tensor) -> None:
     tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).zero_()
 
 
-def _with_written_inputs_copied(memory: Memory, written: frozenset[Buffer]) -> Memory:
-    changing = [root for buffer, (root, _) in memory.items() if buffer.role == "input" and buffer.storage in written]
+def _with_copies_of(memory: Memory, buffers: Set[int]) -> Memory:
+    changing = [root for buffer, (root, _) in memory.items() if buffer in buffers]
     storages = {root.untyped_storage().data_ptr(): root.untyped_storage().clone() for root in changing}
 
     def copy(root: Tensor) -> Tensor:
@@ -94,24 +95,17 @@ def _with_written_inputs_copied(memory: Memory, written: frozenset[Buffer]) -> M
     return {buffer: (copy(root), start) for buffer, (root, start) in memory.items()}
 
 
-def _run_with_aten(script: Script, inputs: list[Any], effects: dict[str, deque[Any]]) -> list[Any]:
-    frame = dict(enumerate(inputs)) | dict(script.constants)
-    for op in script.stages:
-        assert isinstance(op, Op)
-        args, kwargs = map_leaves(
-            lambda leaf: frame[leaf.index] if isinstance(leaf, Slot) else leaf, (op.args, op.kwargs)
-        )
-        name = op_name(op.target)
-        if effects.get(name):
-            frame[op.result], afterwards, mutates = effects[name].popleft()
-            for ours, after in zip(leaves((args, kwargs)), leaves(afterwards), strict=True):
-                if mutates and isinstance(ours, Tensor) and not torch.equal(ours, after) and 0 not in ours.stride():
-                    ours.copy_(after)
-        else:
-            frame[op.result] = op.target(*args, **kwargs)
-            if only_allocates(op.target):
-                _zero(frame[op.result])
-    return [frame[slot] for slot in script.results]
+def _invoke_aten(effects: dict[str, deque[Any]], op: Any, args: Any, kwargs: Any) -> Any:
+    if recorded := effects.get(op_name(op)):
+        result, afterwards, mutates = recorded.popleft()
+        for ours, after in zip(leaves((args, kwargs)), leaves(afterwards), strict=True):
+            if mutates and isinstance(ours, Tensor) and not torch.equal(ours, after) and 0 not in ours.stride():
+                ours.copy_(after)
+        return result
+    result = op(*args, **kwargs)
+    if only_allocates(op):
+        _zero(result)
+    return result
 
 
 def _difference(ours: Tensor, theirs: Tensor, tolerance: float) -> str | None:

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxpasses
 from benchmarks.workers import Failure, gpu_is_usable
-from fxpasses.codegen.compiler import compile_binary
 from fxpasses.devices import InterpreterBackend
+from fxpasses.devices.building import compile_binary
 from tests.codegen import contract
 
 # Their results hold whatever the memory held, so only the layout is compared.

@@ -6,10 +6,9 @@ import math
 import pytest
 import torch
 
-from fxpasses.codegen.errors import TemplateError
+from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import dense_strides
-from fxpasses.codegen.ir.program import Buffer, Product, Program, View
-from fxpasses.codegen.target import Target
+from fxpasses.codegen.ir.program import Product, Program, View
 from fxpasses.codegen.templates import (
     TEMPLATES,
     Choice,
@@ -24,6 +23,8 @@ from fxpasses.codegen.templates import (
     override_heuristic,
     register_heuristic,
 )
+from fxpasses.errors import TemplateError
+from fxpasses.executable.target import Target
 
 CARD = Target("cuda", "a card")
 

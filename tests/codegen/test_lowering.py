@@ -9,14 +9,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import fxpasses
-from fxpasses.codegen import compiler, generate
-from fxpasses.codegen.ir.program import is_disjoint
-from fxpasses.codegen.ir.sizes import TRACED
+from fxpasses.codegen import generate
+from fxpasses.codegen.ir.buffers import is_disjoint
 from fxpasses.codegen.ir.values import DTYPES
 from fxpasses.codegen.lower import decompositions, pointwise, strides
 from fxpasses.codegen.templates import Selector
 from fxpasses.devices import InterpreterBackend
-from fxpasses.runtime.work import SizedLaunch
+from fxpasses.devices.building import compile_binary, compile_kernel
+from fxpasses.executable.kernels import Variant
+from fxpasses.runtime.launching import SizedLaunch
 from tests.codegen import contract, programs
 from tests.processes import run_python
 
@@ -103,7 +104,7 @@ def test_every_operation_is_right_at_the_edges_and_builds(kernel_target, built, 
     left += ["hardtanh"] * (dtype == torch.uint8 and accepts(aten.hardtanh, a))
     check(kernel_target, every_operation(a, b), a, b, library_calls=left)
     for source, variant in built:  # the interpreter accepts much that the compiler does not
-        assert compiler.compile_binary(source, variant, SM_90).code
+        assert compile_binary(source, variant, SM_90).code
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -338,7 +339,7 @@ def test_an_index_out_of_range_is_an_error(built, name):
                 compiled(x.clone(), index)
         else:
             torch.testing.assert_close(compiled(x.clone(), index), expected)
-    assert any("__assertfail" in compiler.compile_kernel(*kernel, SM_90).asm["ptx"] for kernel in built)
+    assert any("__assertfail" in compile_kernel(*kernel, SM_90).asm["ptx"] for kernel in built)
 
 
 def test_an_index_that_is_never_used_is_no_error(kernel_target):
@@ -385,9 +386,9 @@ def test_indices_have_64_bits_only_past_2_to_the_31_elements(name, mode):
         graph = make_fx(HUGE[name], decompositions(), tracing_mode=mode)(*inputs).graph
         graph.output_node().args = (graph.output_node().all_input_nodes,)
         target = fxpasses.Target("cuda", "H100")
-        launches = generate(graph, Selector(target, None, None, None)).program.steps
-        assert [SizedLaunch(launch, TRACED).wide for launch in launches] == [wide]
-    ir = compiler.compile_kernel(launches[0].source, compiler.Variant(wide=True), SM_90).asm["ttir"]
+        plan = generate(graph, Selector(target, None, None, None)).plan
+        assert [SizedLaunch(launch, plan.traced).wide for launch in plan.steps] == [wide]
+    ir = compile_kernel(plan.steps[0].source, Variant(wide=True), SM_90).asm["ttir"]
     assert not re.search(r"(arith\.(muli|addi)|tt\.addptr) .*i32", ir)
 
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 import fxpasses
 from fxpasses.backend import make_backend
-from fxpasses.codegen.errors import TritonFailed
+from fxpasses.compiler.report import Report
 from fxpasses.devices import InterpreterBackend
-from fxpasses.report import Report
+from fxpasses.errors import TritonFailed
 
 TILE = {"block_m": 16, "block_n": 32, "block_k": 32}
 CONFIGURATIONS = {

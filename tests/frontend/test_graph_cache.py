@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
-from fxpasses.cache import Store
+from fxpasses.cache.store import DiskStore
 from fxpasses.frontend import GraphCache
 from tests.frontend.custom_ops import bump, tag
 from tests.frontend.harness import AtenRunner, Backend
@@ -34,7 +34,7 @@ def start(tmp_path):
     def run(fn, *args, key="key", backward=False, dynamic=False, runner=Storable, split_ops=(), table=None):
         torch.compiler.reset()
         loaded = []
-        backend = Backend(split_ops, table, runner=runner, cache=GraphCache(Store(tmp_path), key, loaded.append))
+        backend = Backend(split_ops, table, runner=runner, cache=GraphCache(DiskStore(tmp_path), key, loaded.append))
         result = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
         if backward:
             result = torch.autograd.grad(result.sum(), args)
@@ -111,7 +111,7 @@ def test_a_python_float_is_never_frozen(tmp_path, fn):
     x = -torch.ones(2)
     for numbers in (0.5, 0.25), (0.5, 0.125, 0.25):
         torch.compiler.reset()
-        backend = Backend(runner=Storable, cache=GraphCache(Store(tmp_path), "key", lambda loaded: None))
+        backend = Backend(runner=Storable, cache=GraphCache(DiskStore(tmp_path), "key", lambda loaded: None))
         fast = torch.compile(fn, backend=backend, dynamic=True)
         assert [fast(x, number)[0].item() for number in numbers] == [-number for number in numbers]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fxpasses.cache import Store
+from fxpasses.cache.store import DiskStore
 from fxpasses.frontend import GraphCache
 from tests.frontend.harness import AtenRunner, compiled
 from tests.frontend.test_graph_cache import Storable
@@ -171,7 +171,7 @@ def test_a_loaded_trace_takes_the_short_path(tmp_path):
     x, w, loaded = leaf(2, 3), leaf(4, 3), []
     for _ in range(2):
         torch.compiler.reset()
-        fast = compiled(product, runner=Storable, cache=GraphCache(Store(tmp_path), "key", loaded.append))[0]
+        fast = compiled(product, runner=Storable, cache=GraphCache(DiskStore(tmp_path), "key", loaded.append))[0]
         for _ in range(2):
             assert_same_gradients(fast, product, x, w)
     wrapped = []

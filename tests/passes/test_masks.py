@@ -1,3 +1,6 @@
+import random
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -85,6 +88,60 @@ def test_a_window_wider_than_this_sequence_is_causal_only_at_this_size(dynamic, 
         return F.scaled_dot_product_attention(q, q, q, ones.tril() & ones.triu(-8))
 
     assert verdicts(fn, torch.randn(2, 3, 5, 4), dynamic=dynamic) == [expected]
+
+
+def random_mask(seed):
+    """Mostly a causal or an open mask in disguise, and else one that is off by a little."""
+    rng = random.Random(seed)
+    shift, offset = rng.choice([0, 0, 0, 1, -1]), rng.choice([0, 3])
+    start = rng.choice(
+        [
+            lambda i, j, n: j + offset <= i + offset + shift,
+            lambda i, j, n: ~(i - j < shift),
+            lambda i, j, n: (n - 1 - j > n - 2 - i - shift) & (j < n),
+            lambda i, j, n: torch.ones(n, n, dtype=torch.bool).triu(shift).t(),
+            lambda i, j, n: (i > j) | (i == j + shift) if shift else i >= j,
+            lambda i, j, n: (i - j).abs() >= shift,
+            lambda i, j, n: (j <= i) & (i - j < 6),
+            lambda i, j, n: i + j >= shift,
+        ]
+    )
+    disguises = [
+        lambda m: m.logical_not().logical_not(),
+        lambda m: m.long() * 2 > 1,
+        lambda m: m.half().bool().clone(),
+        lambda m: m[None].expand(2, -1, -1)[1],
+        lambda m: m & torch.ones_like(m),
+    ]
+    ends = [
+        lambda m: m,
+        lambda m: torch.where(m, 0.0, -INF),
+        lambda m: (1.0 - m.float()) * torch.finfo(torch.float32).min,
+        lambda m: m.float().log(),
+    ]
+    steps = [*rng.sample(disguises, rng.randrange(3)), rng.choice(ends)]
+
+    def make(n):
+        mask = start(torch.arange(n)[:, None], torch.arange(n), n)
+        for step in steps:
+            mask = step(mask)
+        return mask
+
+    return make
+
+
+def test_a_verdict_on_symbolic_sizes_holds_at_every_size():
+    found = []
+    for make in map(random_mask, range(40)):
+        torch.compiler.reset()
+        attend = partial(lambda make, q: F.scaled_dot_product_attention(q, q, q, make(q.shape[2])), make)
+        torch._dynamo.mark_dynamic(q := torch.randn(2, 3, 5, 4), 2)
+        found += verdicts(attend, q, dynamic=None)
+        for n in (2, 3, 9, 20) if found[-1] != "kept" else ():
+            mask = make(n)
+            shown = mask if mask.dtype == torch.bool else mask == 0
+            assert shown.equal(lower(n) if found[-1] == "causal" else torch.ones(n, n, dtype=torch.bool))
+    assert min(map(found.count, ("causal", "open", "kept"))) >= 3, found
 
 
 @pytest.mark.parametrize("name", ["compare", "written later"])

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import fxpasses
+from fxpasses.cache.store import open_store
 from tests.released.model import CUT, Model
 
 FOLDER = Path(__file__).parent / "c1a5a46"
@@ -45,3 +46,16 @@ def test_a_report_and_the_small_public_types():
     assert json.loads(report.to_json()) == json.loads((FOLDER / "report.json").read_text("utf-8"))
     assert (rule, target) == (fxpasses.Rule("aten::sigmoid", reason="why"), fxpasses.Target("cuda", "H100"))
     assert stats.partitions_lowered == 2 and stats.eager_calls == {}
+
+
+def test_a_cache_entry_is_a_miss_that_can_be_cleared(tmp_path, monkeypatch):
+    """The release stored b"code" under the key "key". The entry is tried under its own name and under today's."""
+    monkeypatch.setenv("FXPASSES_CACHE_DIR", str(tmp_path / "cache"))
+    store, (entry,) = open_store(), FOLDER.glob("*.fxp")
+    store.put("key", b"code")
+    for path in (*store.path.iterdir(), store.path / entry.name):
+        path.touch(0o600)
+        path.write_bytes(entry.read_bytes())
+    assert store.get("key") is None and fxpasses.cache.info().entries == 2
+    fxpasses.cache.clear()
+    assert not list(store.path.iterdir())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fxpasses.runtime.loans import Lender
-from fxpasses.runtime.replay import Replay
+from fxpasses.runtime.buffers import BufferPool
+from fxpasses.runtime.replay import StageReplayer
 from tests.comparing import check, same
 from tests.runtime.custom_ops import HOST, MIX, mix, mixed
 
@@ -198,15 +198,15 @@ def test_independent_branches_and_dependent_kernels_keep_their_order(kernel_targ
 
 
 def test_a_settled_call_takes_no_slow_path(kernel_target, monkeypatch):
-    """The routine counts references inline. Were its sum to differ from the loan's own, every call would renew."""
+    """The routine counts references inline. Were its sum to differ from the buffer's own, every call would renew."""
     compiled = kernel_target.compile(observed_chain, split_ops=["cases::observe"], fullgraph=True)
     x = torch.randn(256, device=kernel_target.device)
     HOST["addresses"] = []
     for _ in range(3):
         compiled(x)
     renewals = []
-    monkeypatch.setattr(Replay, "renew", lambda *args: renewals.append(args))
-    monkeypatch.setattr(Lender, "lend", lambda *args: renewals.append(args))
+    monkeypatch.setattr(StageReplayer, "renew", lambda *args: renewals.append(args))
+    monkeypatch.setattr(BufferPool, "take", lambda *args: renewals.append(args))
     same(compiled(x), observed_chain(x))
     assert not renewals
 

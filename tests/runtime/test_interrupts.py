@@ -62,7 +62,7 @@ def test_a_replay_that_changes_loans(kernel_target):
     for row in rows:
         compiled(row)
     for line in itertools.count():
-        if not interrupted(lambda: compiled(rows[0]), line, ("fxpasses.runtime.loans", "fxpasses.runtime.replay")):
+        if not interrupted(lambda: compiled(rows[0]), line, ("fxpasses.runtime.buffers", "fxpasses.runtime.replay")):
             break
         seen.clear()
         same([compiled(row) for row in rows], list(rows.sin() * 2 + 1), f"after an interrupt at line {line}")

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import pytest
 
+from fxpasses.compiler.report import GraphRecord
+from fxpasses.diagnostics.records import KernelInfo, PartitionCode, ProductInfo, StepInfo
 from fxpasses.partition.plan import NodeInfo, Partition, Plan, Reason, ValueInfo
-from fxpasses.record import GraphRecord, KernelInfo, PartitionCode, ProductInfo, StepInfo
 
 needs_graphviz = pytest.mark.skipif(
     not (shutil.which("dot") or importlib.util.find_spec("pygraphviz")), reason="needs `dot` or pygraphviz"

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from fxpasses.compiler.report import Report
 from fxpasses.partition.plan import NodeInfo, Partition, Plan
-from fxpasses.report import Report
 from fxpasses.viz import DiagramError, layout, notebook, render, to_dot
 from fxpasses.viz.graphs import read_graphs
 from fxpasses.viz.scene import DETAILS, boxes

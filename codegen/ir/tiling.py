@@ -1,0 +1,19 @@
+"""The parameters of a product's inner loop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a template computes a Dot. With one row a program it needs no matrix unit."""
+
+    template: str
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    prefetch: int = 0  # how much of K to pull into the cache while the kernel before is still running
+    tf32: bool = False

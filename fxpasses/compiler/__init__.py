@@ -1,0 +1,1 @@
+"""Runs the stages in order, plans buffers, caches and reports. Start reading at `pipeline`."""

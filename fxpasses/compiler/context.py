@@ -1,0 +1,75 @@
+"""All that a graph's code depends on besides the graph, and the cache keys that cover it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from fxpasses.cache.digests import digest
+from fxpasses.cache.store import DiskStore, open_store
+from fxpasses.codegen.lower import user_decompositions
+from fxpasses.codegen.templates import LookupTable, has_custom_heuristics
+from fxpasses.devices import DeviceBackend, InterpreterBackend, backend_for
+from fxpasses.errors import OptionError
+from fxpasses.executable.target import Target
+from fxpasses.ops.cuts import CutSet
+from fxpasses.options import Options
+from fxpasses.runtime.kernels import KernelCache
+
+_INTERPRETER = InterpreterBackend()
+
+
+@dataclass(frozen=True)
+class CompileContext:
+    device: torch.device
+    backend: DeviceBackend
+    options: Options
+    target: Target | None  # None if no kernels are generated
+    runs_kernels: bool
+    store: DiskStore | None
+    table: LookupTable | None
+
+    @classmethod
+    def of(cls, device: torch.device, options: Options, watched: bool) -> CompileContext:
+        """If someone is watching, a device that runs ATen still gets kernels, to show what a GPU would run."""
+        if options.interpret and device.type not in ("cpu", "meta"):
+            raise OptionError(f"interpret=True needs CPU tensors, and these are on {device}. Move them, or drop it.")
+        backend = _INTERPRETER if options.interpret and device.type == "cpu" else backend_for(device)
+        target = backend.target(device)
+        if options.autotune and target is not None and type(backend).seconds is DeviceBackend.seconds:
+            raise OptionError(f"{type(backend).__name__} cannot time kernels, for it has no `seconds`. Drop autotune.")
+        shown = _INTERPRETER.target(device) if watched else None
+        table = LookupTable(options.lookup_table) if options.lookup_table else None
+        return cls(
+            device,
+            backend,
+            options,
+            target or shown,
+            target is not None,
+            open_store() if options.cache else None,
+            table,
+        )
+
+    @cached_property
+    def kernels(self) -> KernelCache:
+        return KernelCache(self.backend, self.device, self.target, self.store)
+
+    @cached_property
+    def code_key(self) -> str | None:
+        """For generated programs, or None if a user's heuristic has a say in them."""
+        if has_custom_heuristics(self.device.type):
+            return None
+        options, backends = self.options, torch.backends
+        precision = [owner.fp32_precision for owner in (backends, backends.cuda.matmul, backends.mkldnn.matmul)]  # type: ignore[attr-defined]
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        choosing = options.autotune, options.templates, options.verify, options.capture, self.runs_kernels
+        return digest(self.kernels.toolchain(), choosing, precision, deterministic)
+
+    def trace_key(self, cuts: CutSet) -> str | None:
+        """For whole traces. Without one, each partition is still keyed by what a rule or a decomposition made of it."""
+        fills_table = self.table is not None and self.options.autotune
+        if self.code_key is None or cuts.key is None or user_decompositions() or fills_table:
+            return None
+        return digest(self.code_key, str(self.device), cuts.key, self.table and self.table.cards)

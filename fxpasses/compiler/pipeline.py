@@ -1,0 +1,148 @@
+"""Every stage, in order: `Compiler.compile` traces, and `Compiler.compile_graph` does the rest."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxpasses import passes
+from fxpasses.codegen.lower import decompositions
+from fxpasses.compat.probing import private_apis_for
+from fxpasses.compiler.assembly import assemble
+from fxpasses.compiler.boundary import boundary_of
+from fxpasses.compiler.cliffs import warn_of_unfused_ops
+from fxpasses.compiler.compiled import CompiledGraph
+from fxpasses.compiler.context import CompileContext
+from fxpasses.compiler.dump import dump
+from fxpasses.compiler.generation import PlanGenerator
+from fxpasses.compiler.report import GraphRecord, describe
+from fxpasses.diagnostics.counters import COUNTERS
+from fxpasses.executable.definition import Executable
+from fxpasses.executable.kernels import Binary
+from fxpasses.executable.text import executable_text
+from fxpasses.executable.verifier import verify_executable
+from fxpasses.frontend.graph_cache import GraphCache
+from fxpasses.frontend.tracing import AtenGraph, trace
+from fxpasses.ops.cuts import resolve_cuts
+from fxpasses.options import Options
+from fxpasses.partition.facts import main_device
+from fxpasses.partition.split import apply_partition_pass
+from fxpasses.runtime.kernels import KernelCache
+from fxpasses.runtime.launching import kernels_of
+
+log = logging.getLogger("fxpasses")
+
+Observer = Callable[[GraphRecord], None]
+
+
+class Compiler:
+    """Compiles the ATen graphs that come of one Dynamo graph."""
+
+    def __init__(self, options: Options, observer: Observer | None) -> None:
+        self.options, self.observer, self.cuts = options, observer, resolve_cuts(options.split_ops)
+        self.is_watched = observer is not None or options.dump_dir is not None
+        self.after_passes: list[tuple[str, str]] | None = [] if options.dump_dir else None
+        self.trace_key: str | None = None
+        self.started = time.perf_counter()
+
+    def compile(self, gm: fx.GraphModule, inputs: Sequence[Any], device: torch.device) -> Callable[..., Any]:
+        context = CompileContext.of(device, self.options, self.is_watched)
+        key = self.trace_key = context.trace_key(self.cuts)
+        return trace(
+            gm,
+            inputs,
+            cuts=self.cuts,
+            decompositions=decompositions(),
+            prepare=partial(passes.run_passes, passes.BEFORE_TRACING, cuts=self.cuts, log=self.after_passes),
+            prepare_joint=partial(passes.run_passes, passes.ON_JOINT_GRAPH, cuts=self.cuts, log=self.after_passes),
+            compile_graph=self.compile_graph,
+            cache=GraphCache(context.store, key, self.on_load) if context.store and key else None,
+            eager_backward=self.observer is not None,
+        )
+
+    @private_apis_for("compiling a graph")
+    def compile_graph(self, graph: AtenGraph) -> CompiledGraph:
+        seconds = {} if graph.kind == "backward" else {"trace": time.perf_counter() - self.started}
+        with _timed(seconds, "simplify"):
+            passes.simplify(graph.gm, self.cuts, self.after_passes)
+        context = CompileContext.of(main_device(graph.gm.graph), self.options, self.is_watched)
+        with _timed(seconds, "partition"):
+            split: Any = apply_partition_pass(graph.gm, self.cuts)
+        with _timed(seconds, "generate"):
+            generator = PlanGenerator(context, split)
+            plans = generator.generate()
+        with _timed(seconds, "compile"):
+            plans = generator.build() if context.runs_kernels else plans
+        with _timed(seconds, "generate"):
+            boundary = boundary_of(graph, split.plan)
+            executable, preview = (
+                assemble(split, plans, context.device, boundary, context.target, self.options.verify),
+                None,
+            )
+            if plans and not context.runs_kernels:  # they were generated only to be shown
+                executable, preview = assemble(split, {}, context.device, boundary), executable
+            executable = verify_executable(_with_binaries(executable, context.kernels))
+        # A backward is compiled later, perhaps under other settings than those that its trace is filed under.
+        compiled = CompiledGraph(executable, split.plan, preview, context.trace_key(self.cuts) == self.trace_key)
+        self._start(compiled, context, seconds, from_cache=generator.all_came_from_cache)
+        return compiled
+
+    def on_load(self, compiled: CompiledGraph) -> None:
+        seconds = {"load": time.perf_counter() - self.started}
+        context = CompileContext.of(compiled.executable.device, self.options, self.is_watched)
+        self._start(compiled, context, seconds, from_cache=True)
+
+    def _start(
+        self, compiled: CompiledGraph, context: CompileContext, seconds: dict[str, float], from_cache: bool
+    ) -> None:
+        with _timed(seconds, "compile"):
+            compiled.start(context.kernels, self.options.for_running)
+        if context.store is not None:
+            COUNTERS.cache_hits += from_cache
+            COUNTERS.cache_misses += not from_cache
+        kind, plan = compiled.executable.kind, compiled.plan
+        if kind != "backward":  # whose higher-order ops come of those of its forward
+            warn_of_unfused_ops(plan)
+        phases = ", ".join(f"{phase} {spent:.2f} s" for phase, spent in seconds.items())
+        log.info("%s graph of %d partitions: %s", kind, len(plan.partitions), phases)
+        if self.is_watched:
+            code = describe(compiled.preview or compiled.executable, plan)
+            record = GraphRecord(kind, str(context.device), plan, code, context.runs_kernels, seconds)
+            if self.options.dump_dir is not None:
+                dump(record, self.options.dump_dir, self._listings(compiled))
+            if self.observer is not None:
+                self.observer(record)
+        self.started = time.perf_counter()
+
+    def _listings(self, compiled: CompiledGraph) -> dict[str, str]:
+        files = {"executable.txt": f"{executable_text(compiled.executable)}\n"}
+        files |= {f"host/{name}.py": source for name, source in compiled.sources().items()}
+        if self.after_passes:
+            files |= {f"passes/{i:02}_{name}.txt": text for i, (name, text) in enumerate(self.after_passes)}
+            self.after_passes.clear()
+        return files
+
+
+def _with_binaries(executable: Executable, kernels: KernelCache) -> Executable:
+    """What a device's backend compiles in a form of its own stays in the kernel cache."""
+    built = {
+        (source.name, variant): kernels.binaries[source.name, variant]
+        for source, variant in kernels_of(executable.plans)
+    }
+    binaries = {key: binary for key, binary in built.items() if type(binary) is Binary}
+    return dataclasses.replace(executable, binaries=binaries, toolchain=kernels.toolchain()) if binaries else executable
+
+
+@contextmanager
+def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[phase] = seconds.get(phase, 0.0) + time.perf_counter() - start

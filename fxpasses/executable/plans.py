@@ -1,0 +1,129 @@
+"""Launch plans: what one partition runs on the device. A buffer is named by its position in the plan's list."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from fxpasses.executable.formulas import Number
+from fxpasses.executable.kernels import Source
+from fxpasses.executable.layouts import Layout
+from fxpasses.executable.literals import Callee, name_of
+from fxpasses.ops.nests import leaves
+
+# The caller provides inputs, outputs and scratch. A library call allocates its results.
+Role = Literal["input", "output", "scratch", "result"]
+
+
+@dataclass(frozen=True)
+class BufferSpec:
+    name: str
+    role: Role
+    layout: Layout  # of a tensor that spans it
+    nbytes: Number
+    written: bool  # by a step, directly or through an input that may overlap it
+
+
+@dataclass(frozen=True)
+class TensorRef:
+    buffer: int
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Address:
+    buffer: int
+    offset: int = 0  # in bytes, a multiple of 16
+
+
+@dataclass(frozen=True, eq=False)
+class KernelLaunch:
+    source: Source
+    programs: Number
+    args: tuple[Address | Number | float, ...]
+    reach: tuple[Number, ...]  # bounds on its indices, which say whether 32 bits are enough
+    waits: bool  # it waits by itself for the kernel before it, and so may be started early
+    loads_early: bool  # it may read the plan's inputs before it waits
+    after: tuple[int, ...]  # the earlier steps that it depends on
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @cached_property
+    def buffers(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(arg.buffer for arg in self.args if isinstance(arg, Address)))
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryCall:
+    """Its arguments are nests of TensorRefs and literals."""
+
+    op: Callee
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: tuple[TensorRef | None, ...]  # for each of the op's results, the tensor if the op allocates it
+    mutates: bool
+    opaque: bool  # not one of ATen's own ops, so that it may do anything
+    random: bool
+    after: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.op)
+
+    @cached_property
+    def tensors(self) -> tuple[TensorRef, ...]:
+        return tuple(leaf for leaf in leaves((self.args, self.kwargs, self.results)) if isinstance(leaf, TensorRef))
+
+    @cached_property
+    def buffers(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(tensor.buffer for tensor in self.tensors))
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How one matrix product is computed, and who decided."""
+
+    product: str  # as "mm bf16 32x32x32768"
+    key: str  # in a lookup table
+    template: str
+    parameters: Mapping[str, int]
+    origin: str  # "table", "autotune" or "heuristic"
+
+
+@dataclass(frozen=True, eq=False)
+class LaunchPlan:
+    """Partitions that are alike share one."""
+
+    buffers: tuple[BufferSpec, ...]
+    inputs: tuple[TensorRef | None, ...]  # None where the partition's input is no tensor
+    outputs: tuple[Any, ...]  # TensorRefs and literals
+    steps: tuple[KernelLaunch | LibraryCall, ...]
+    traced: Mapping[str, int]  # the value that each of its symbols had when it was traced
+    decisions: tuple[Decision, ...] = ()
+
+    @cached_property
+    def launches(self) -> tuple[KernelLaunch, ...]:
+        return tuple(step for step in self.steps if isinstance(step, KernelLaunch))
+
+    @cached_property
+    def calls(self) -> tuple[LibraryCall, ...]:
+        return tuple(step for step in self.steps if isinstance(step, LibraryCall))
+
+    @cached_property
+    def users(self) -> dict[int, list[int]]:
+        """For each buffer that a step touches, those steps."""
+        users: dict[int, list[int]] = {}
+        for i, step in enumerate(self.steps):
+            for buffer in step.buffers:
+                users.setdefault(buffer, []).append(i)
+        return users
+
+    @cached_property
+    def library_buffers(self) -> dict[int, bool]:
+        """The inputs and outputs that library calls touch, each with whether a copy of it would serve as well."""
+        touched = {buffer: self.buffers[buffer] for call in self.calls for buffer in call.buffers}
+        return {b: it.role == "output" or not it.written for b, it in touched.items() if it.role in ("input", "output")}

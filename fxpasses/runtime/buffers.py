@@ -1,0 +1,92 @@
+"""Buffers that others may hold on to. One is written again only after everyone has let go of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpasses.compat.storage_counts import storage_uses
+from fxpasses.executable.layouts import SizedLayout
+from fxpasses.runtime import references
+from fxpasses.runtime.tensors import view_of
+
+_MAX_VIEW_SETS = 256
+
+
+class PooledBuffer:
+    """A storage of its own, with ready-made tensors on it. It is out while there are references beyond its own."""
+
+    def __init__(self, nbytes: int, dtype: torch.dtype, device: torch.device) -> None:
+        with torch.inference_mode(False):  # the same buffer may serve outside inference mode next time
+            self.base = torch.empty(-(-nbytes // dtype.itemsize), dtype=dtype, device=device)
+        self.storage = self.base.untyped_storage()
+        self.uses = storage_uses(self.storage)
+        self.views: dict[tuple[SizedLayout, ...], list[Tensor]] = {}
+        self.shown: list[Tensor] = []  # the only views that anyone can have been given since it was last free
+        self.place = self.storage.data_ptr(), self.storage.nbytes()
+        self.own: int | None = self.fingerprint()
+
+    def fingerprint(self) -> int:
+        return references.fingerprint_function(len(self.shown))(self, self.shown)
+
+    def has_moved(self) -> bool:
+        """Whether a holder resized its storage, as those that shard gradients or offload activations do."""
+        return (self.storage.data_ptr(), self.storage.nbytes()) != self.place
+
+    def is_out(self) -> bool:
+        return self.fingerprint() != self.own or self.has_moved()
+
+    def show(self, layouts: tuple[SizedLayout, ...]) -> list[Tensor]:
+        """The tensors to hand out next. It must not be out."""
+        if layouts not in self.views:
+            if len(self.views) >= _MAX_VIEW_SETS:
+                self.views.pop(next(iter(self.views))).clear()
+            with torch.inference_mode(False):
+                self.views[layouts] = [view_of(self.base, 0, layout) for layout in layouts]
+        self.shown = self.views[layouts]
+        self.own = self.fingerprint() if references.counts_work() else None
+        return self.shown
+
+
+class BufferPool:
+    """Buffers of one size. It hands out the first that is free, so that the same addresses come round again."""
+
+    def __init__(self, nbytes: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.nbytes, self.dtype, self.device = nbytes, dtype, device
+        self.buffers: list[PooledBuffer] = []
+        self.keep = 3
+
+    def take(self) -> PooledBuffer:
+        self.buffers = [buffer for buffer in self.buffers if not buffer.has_moved()]
+        for buffer in self.buffers:
+            if not buffer.is_out():
+                return buffer
+        # All are held. Past `keep`, the oldest becomes its holder's alone, to be freed like any other tensor.
+        del self.buffers[: max(len(self.buffers) + 1 - self.keep, 0)]
+        self.buffers.append(PooledBuffer(self.nbytes, self.dtype, self.device))
+        return self.buffers[-1]
+
+
+class PoolClaim:
+    """One routine's use of a pool. It stays with a buffer for as long as that keeps coming back."""
+
+    shown = None  # it stands in for its buffer until it has one, and fails the routine's check
+
+    def __init__(self, number: int, pool: BufferPool, layouts: Sequence[SizedLayout]) -> None:
+        self.number, self.pool, self.layouts = number, pool, tuple(layouts)
+        self.on_move: list[Callable[[], None]] = []  # tells each stage that holds its buffer's address
+
+    def names(self) -> dict[str, Any]:
+        return {f"claim{self.number}": self, f"buffer{self.number}": self, f"views{self.number}": []}
+
+    def renew(self, names: dict[str, Any]) -> None:
+        """Gives the routine, whose globals these are, a buffer that is free."""
+        buffer = names[f"buffer{self.number}"]
+        if buffer is self or buffer.is_out():
+            for forget in self.on_move:  # first, so that an interrupt leaves none with the old address
+                forget()
+            buffer = self.pool.take()
+        names.update({f"buffer{self.number}": buffer, f"views{self.number}": buffer.show(self.layouts)})
