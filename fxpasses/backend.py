@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -13,12 +13,14 @@ from fxpasses.compat.dynamo_cache import leaving_no_trace
 from fxpasses.compat.probing import private_apis_for
 from fxpasses.compiler.cliffs import warn_of_ignored_settings
 from fxpasses.compiler.pipeline import Compiler, Observer
-from fxpasses.compiler.report import GraphRecord, Report
 from fxpasses.devices import backend_for
 from fxpasses.diagnostics import notices
 from fxpasses.errors import CompileError, FxpassesError, TemplateError
 from fxpasses.options import parse_options
 from fxpasses.partition import main_device
+
+if TYPE_CHECKING:
+    from fxpasses.compiler.report import GraphRecord, Report
 
 
 class _Backend:
@@ -70,6 +72,8 @@ def explain(
         raise TypeError(f"explain takes a module or a function, but got a {type(model).__name__}.{remedy}")
 
     def run(*args: Any, **kwargs: Any) -> Report:
+        from fxpasses.compiler.report import Report
+
         records: list[GraphRecord] = []
         backend = make_backend(records.append)
         original = uncompiled(model)

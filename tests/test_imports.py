@@ -120,7 +120,7 @@ def test_only_kernels_and_their_compiler_need_triton():
 
 def test_in_the_code_generator_only_lowering_knows_fx():
     knowing = {name for name in importers("torch.fx") if within(name, "codegen")}
-    assert all(within(name, "codegen.lower") or name == "codegen" for name in knowing), knowing
+    assert all(within(name, "codegen.lower", "codegen.pipeline") for name in knowing), knowing
 
 
 def test_the_runtime_knows_neither_fx_nor_dynamo_nor_sympy():

@@ -10,7 +10,7 @@ from torch import fx
 
 from fxpasses.cache.digests import digest
 from fxpasses.cache.store import DiskStore
-from fxpasses.codegen import Generated, generate
+from fxpasses.codegen.pipeline import Generated, generate
 from fxpasses.codegen.templates.selection import Selector
 from fxpasses.compiler.context import CompileContext
 from fxpasses.compiler.signature import symbols_of

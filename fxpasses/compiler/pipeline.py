@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -16,14 +16,9 @@ from torch import fx
 from fxpasses import passes
 from fxpasses.codegen.lower import decompositions
 from fxpasses.compat.probing import private_apis_for
-from fxpasses.compiler.assembly import assemble
-from fxpasses.compiler.boundary import boundary_of
 from fxpasses.compiler.cliffs import warn_of_unfused_ops
 from fxpasses.compiler.compiled import CompiledGraph
 from fxpasses.compiler.context import CompileContext
-from fxpasses.compiler.dump import dump
-from fxpasses.compiler.generation import PlanGenerator
-from fxpasses.compiler.report import GraphRecord, describe
 from fxpasses.diagnostics.counters import COUNTERS
 from fxpasses.executable.definition import Executable
 from fxpasses.executable.kernels import Binary
@@ -38,9 +33,12 @@ from fxpasses.partition.split import apply_partition_pass
 from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.launching import kernels_of
 
+if TYPE_CHECKING:
+    from fxpasses.compiler.report import GraphRecord
+
 log = logging.getLogger("fxpasses")
 
-Observer = Callable[[GraphRecord], None]
+Observer = Callable[["GraphRecord"], None]
 
 
 class Compiler:
@@ -70,6 +68,11 @@ class Compiler:
 
     @private_apis_for("compiling a graph")
     def compile_graph(self, graph: AtenGraph) -> CompiledGraph:
+        # Imported here, as are the report and the diagram below, because a start from the cache needs none of them.
+        from fxpasses.compiler.assembly import assemble
+        from fxpasses.compiler.boundary import boundary_of
+        from fxpasses.compiler.generation import PlanGenerator
+
         seconds = {} if graph.kind == "backward" else {"trace": time.perf_counter() - self.started}
         with _timed(seconds, "simplify"):
             passes.simplify(graph.gm, self.cuts, self.after_passes)
@@ -114,6 +117,9 @@ class Compiler:
         phases = ", ".join(f"{phase} {spent:.2f} s" for phase, spent in seconds.items())
         log.info("%s graph of %d partitions: %s", kind, len(plan.partitions), phases)
         if self.is_watched:
+            from fxpasses.compiler.dump import dump
+            from fxpasses.compiler.report import GraphRecord, describe
+
             code = describe(compiled.preview or compiled.executable, plan)
             record = GraphRecord(kind, str(context.device), plan, code, context.runs_kernels, seconds)
             if self.options.dump_dir is not None:

@@ -90,7 +90,9 @@ def op_facts(op: OpOverload) -> OpFacts:
 
 
 def is_view_op(target: Any) -> bool:
-    return isinstance(target, OpOverload) and op_facts(target).is_view
+    """The first two tests spare every start from working out the facts of each op that has a decomposition."""
+    may_be = isinstance(target, OpOverload) and (target.is_view or packet_name(target) in tables.UNDECLARED_VIEWS)
+    return bool(may_be) and op_facts(target).is_view
 
 
 def is_builtin(target: Any) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 from fxpasses.diagnostics.records import NodeInfo, Partition, PlanData, Reason, ValueInfo
 from fxpasses.diagnostics.wording import format_bytes, plural, visible
 from fxpasses.partition.reading import read_plan
-from fxpasses.viz import notebook
 
 __all__ = ["NodeInfo", "Partition", "Plan", "Reason", "ValueInfo"]
 
@@ -57,4 +56,6 @@ class Plan(PlanData):
         return "\n".join(map(visible, lines))
 
     def _repr_html_(self) -> str:
+        from fxpasses.viz import notebook
+
         return notebook(self)

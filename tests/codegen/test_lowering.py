@@ -9,10 +9,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import fxpasses
-from fxpasses.codegen import generate
 from fxpasses.codegen.ir.buffers import is_disjoint
 from fxpasses.codegen.ir.values import DTYPES
 from fxpasses.codegen.lower import decompositions, pointwise, strides
+from fxpasses.codegen.pipeline import generate
 from fxpasses.codegen.templates import Selector
 from fxpasses.devices import InterpreterBackend
 from fxpasses.devices.building import compile_binary, compile_kernel

@@ -1,4 +1,4 @@
-"""One ATen graph in; Triton kernels and a launch plan out. Nothing here knows of cuts or of CUDA graphs."""
+"""The code generator's stages, in order."""
 
 from __future__ import annotations
 
