@@ -1,4 +1,4 @@
-"""The manual's Python blocks run. The blocks of one page share a process, so a later one may use an earlier one."""
+"""The manual's Python blocks run, and print what it shows. The blocks of one page share a process."""
 
 import re
 
@@ -7,6 +7,7 @@ import pytest
 from tests.processes import ROOT, run_python
 
 PYTHON_BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+OUTPUT_BLOCK = re.compile(r"^```\n\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)  # right after a block of code
 
 
 def script_of(page):
@@ -26,7 +27,9 @@ PAGES = [page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*
 def test_page_runs(page, tmp_path):
     script = tmp_path / "page.py"  # a file, because Triton and the diagrams read source lines
     script.write_text(script_of(page), encoding="utf-8")
-    run_python(script, cwd=tmp_path)
+    printed = run_python(script, cwd=tmp_path)
+    for shown in OUTPUT_BLOCK.findall(page.read_text(encoding="utf-8")):
+        assert shown in printed
 
 
 def test_the_readme_has_code_to_run():

@@ -133,7 +133,7 @@ def _launches(code: PartitionCode, graph: int, partition: int) -> Iterator[str]:
     steps: dict[str, list[int]] = {}
     for index, step in enumerate(code.steps):
         steps.setdefault(step.name, []).append(index)
-    yield f"<details><summary>Launch program</summary>{_code(code.listing)}</details>"
+    yield f"<details><summary>Launch plan</summary>{_code(code.listing)}</details>"
     for name, indices in steps.items():
         if kernel := code.steps[indices[0]].kernel:
             title = times(name, len(indices)) + (f" ({kernel.template})" if kernel.template else "")

@@ -172,7 +172,7 @@ class Fold(Value):
         return super().free_axes() - {self.axis}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Fold):
     op: str  # "sum", "prod", "max" or "min"; the last two let NaN win
     axis: Axis
@@ -186,8 +186,11 @@ class Reduce(Fold):
     def rebuild(self, *children: Any) -> Value:
         return Reduce(self.op, self.axis, children[0], self.dtype)
 
+    def __repr__(self) -> str:
+        return f"{self.op}({self.body} for {self.axis})"
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Dot(Fold):
     """The sum of left * right in float32."""
 
@@ -203,6 +206,9 @@ class Dot(Fold):
 
     def rebuild(self, *children: Any) -> Value:
         return Dot(self.axis, children[0], children[1], self.tiling)
+
+    def __repr__(self) -> str:
+        return f"dot({self.left}, {self.right} for {self.axis})"
 
 
 @dataclass(frozen=True, eq=False)

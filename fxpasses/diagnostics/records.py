@@ -123,5 +123,5 @@ class PartitionCode:
 
     steps: tuple[StepInfo, ...]
     products: tuple[ProductInfo, ...]
-    listing: str  # the launch program, as readable text
+    listing: str  # the launch plan, as readable text
     copied: Mapping[str, int] = field(default_factory=dict)  # bytes a replay copies, by input or output name

@@ -1,0 +1,48 @@
+"""A program as text for people, after any stage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from fxpasses.codegen.ir.program import Access, Call, Kernel, Product, Program, Siblings, Tiled, View
+from fxpasses.codegen.ir.sizes import show
+from fxpasses.codegen.ir.values import TRUE
+from fxpasses.ops.names import op_name
+from fxpasses.ops.nests import leaves
+
+
+def program_text(program: Program[Access]) -> str:
+    """An axis is written as its name and its extent, as d0:4."""
+    steps = (line for step in program.steps for line in _lines(step))
+    return "\n".join([f"inputs {_views(program.inputs)}", *steps, f"outputs {_views(program.outputs)}"])
+
+
+def _views(nest: Any) -> str:
+    views = (view for view in leaves(nest) if isinstance(view, View))
+    return ", ".join(f"{view.buffer.name}[{', '.join(map(show, view.sizes))}]" for view in views)
+
+
+def _lines(step: Access) -> Iterator[str]:
+    match step:
+        case Product():
+            yield f"{_views(step.out)} = product({_views((step.a, step.b, step.bias))})"
+        case Call():
+            results = _views(step.results)
+            yield f"{results and results + ' = '}{op_name(step.target)}({_views((step.args, step.kwargs))})"
+        case Siblings():
+            yield "launch"
+            yield from (f"  {line}" for member in step.members for line in _lines(member))
+        case Tiled():
+            blocks = ", ".join(f"{dim.axis} by {dim.block}" for dim in step.dims)
+            yield f"for {blocks or 'once'}" + (f", with the template {step.tiling.template}" if step.tiling else "")
+            yield from _stores(step.kernel)
+        case Kernel():
+            yield f"for {', '.join(map(str, step.axes)) or 'once'}"
+            yield from _stores(step)
+
+
+def _stores(kernel: Kernel) -> Iterator[str]:
+    for store in kernel.stores:
+        condition = "" if store.mask is TRUE else f" if {store.mask}"
+        yield f"  {store.buffer.name}[{store.index}] {'+=' if store.accumulate else '='} {store.value}{condition}"
