@@ -35,7 +35,6 @@ def _quick_address_test_works(sample: torch.Tensor) -> bool:
 
 
 # address_test(positions, addresses) says whether a list has tensors with these addresses at these positions.
-# Only builds for CUDA have the quick one.
 _IS_QUICK = torch.version.cuda is not None and works_on_a_sample(
     _quick_address_test_works, "comparing addresses in one call"
 )

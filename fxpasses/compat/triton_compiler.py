@@ -25,9 +25,14 @@ parse_one_at_a_time()
 
 
 def compile_for(
-    platform: tuple[str, Any, int], function: Any, signature: Sequence[str], aligned: Sequence[int], wide: bool,
-    options: dict[str, Any], repair: Callable[[str], str],
-) -> Any:  # fmt: skip
+    platform: tuple[str, Any, int],
+    function: Any,
+    signature: Sequence[str],
+    aligned: Sequence[int],
+    wide: bool,
+    options: dict[str, Any],
+    repair: Callable[[str], str],
+) -> Any:
     types = dict(zip(function.arg_names, [*signature, "constexpr"], strict=True))
     attributes = {(i,): [["tt.divisibility", 16]] for i in aligned}
     source = ASTSource(function, types, {"INDEX": tl.int64 if wide else tl.int32}, attributes)

@@ -92,7 +92,7 @@ def _keep_whole(
         obstacle = "its gradient comes from the ops inside it"
     elif autocast_dtypes():
         obstacle = "autocast applies to the ops inside it"
-    elif aliases or _may_alias(op):
+    elif aliases or op_facts(op).aliased or op_facts(op).tagged_may_alias:
         obstacle = "it may return or write its argument"
     else:
         stand_in = _stand_in(op)
@@ -104,10 +104,6 @@ def _keep_whole(
         f"Cannot cut at {op.name()}: torch inlines it, and it cannot be kept whole here because {obstacle}. "
         f"{inside} the call in a torch.library.custom_op and name that."
     )
-
-
-def _may_alias(op: OpOverload) -> bool:
-    return bool(op_facts(op).aliased) or torch.Tag.maybe_aliasing_or_mutating in op.tags
 
 
 @functools.cache

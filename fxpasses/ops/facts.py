@@ -35,6 +35,7 @@ class OpFacts:
     undeclared_effects: bool
     # Aliases
     aliased: tuple[str, ...]
+    tagged_may_alias: bool  # a composite that may return or write an argument, as dropout does
     is_view: bool
     only_allocates: bool  # its result holds whatever its memory held
     # Draws
@@ -75,6 +76,7 @@ def op_facts(op: OpOverload) -> OpFacts:
         changes_metadata=changes_metadata,
         undeclared_effects=name.startswith(tables.UNDECLARED_EFFECTS),
         aliased=aliased,
+        tagged_may_alias=torch.Tag.maybe_aliasing_or_mutating in tags,
         is_view=is_view,
         only_allocates=only_allocates,
         random=torch.Tag.nondeterministic_seeded in tags or name.startswith("inductor_prims::seed"),

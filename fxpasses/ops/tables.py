@@ -20,10 +20,9 @@ UNDECLARED_VIEWS = in_aten("_unsafe_view unsafe_split unsafe_split_with_sizes un
 VIEWS_THAT_MAY_COPY = in_aten(
     "reshape reshape_as flatten ravel contiguous to pin_memory resolve_conj resolve_neg coalesce"
 )
-
-
 # The older collectives, and the ops that move memory, write to their arguments without declaring it.
 UNDECLARED_EFFECTS = ("c10d::", "symm_mem::", "inductor::resize_storage", "inductor::accumulate")
+
 COLLECTIVE_NAMESPACES = frozenset(
     "c10d c10d_functional _c10d_functional _c10d_functional_autograd _dtensor symm_mem".split()
 )

@@ -166,7 +166,7 @@ class Dataflow:
         """A custom op can use the generator without a tag that says so."""
         node = step.nodes[0]
         calls = self.facts.calls(node)
-        return not calls and step.effects.launches or any(call.op.namespace not in ("aten", "prims") for call in calls)
+        return not calls and step.effects.launches or any(not call.facts.builtin for call in calls)
 
     def _order_memory(self) -> None:
         """Keep every read of a storage after the write before it, and every write after the accesses before it."""

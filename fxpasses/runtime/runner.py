@@ -59,9 +59,8 @@ class Runner:
         self.checker = lru_cache(_REMEMBERED_SIZINGS)(partial(_checker, executable)) if is_backward else None
         self.routine = cache(partial(write_routine, executable, self.backend))
         self.uncaptured = lru_cache(_REMEMBERED_SIZINGS)(partial(_uncaptured, self.sizing, self.routine))
-        self.states: WeakSet[StreamState] = (
-            WeakSet()
-        )  # one that an interrupt keeps from coming back makes room for another
+        # Weak, so that one which an interrupt keeps from coming back makes room for another.
+        self.states: WeakSet[StreamState] = WeakSet()
         self.idle: dict[Any, list[StreamState]] = {}
         self.seen: dict[Key, None] = {}
         self.seen_weights: dict[tuple[int, ...], None] = {}
