@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from typing import Any
 
+import sympy
+
 from fxpasses.codegen.emit.body import can_load_early
 from fxpasses.codegen.emit.expressions import Pointer
 from fxpasses.codegen.emit.launches import reach_of, write_launch
@@ -21,7 +23,7 @@ from fxpasses.ops.nests import map_leaves
 
 def emit(program: Program[ScheduledStep], target: Target, decisions: tuple[Decision, ...] = ()) -> LaunchPlan:
     written = frozenset().union(*(step.writes for step in program.steps))
-    unchanging = {view.buffer.storage for view in program.inputs if view is not None} - written
+    unchanging = {view.buffer.storage for view in program.inputs if isinstance(view, View)} - written
     writer = _PlanWriter()
     inputs = writer.plain(program.inputs)
     steps = [
@@ -47,7 +49,8 @@ class _PlanWriter:
             return value
         if isinstance(value, View):
             return TensorRef(self._position(value.buffer), self._layout(value))
-        self.traced |= traced_values(value)
+        if isinstance(value, sympy.Basic):
+            self.traced |= traced_values(value)
         return literal(as_number(value))
 
     def _position(self, buffer: Buffer) -> int:

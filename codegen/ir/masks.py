@@ -13,10 +13,10 @@ import sympy
 import torch
 
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.index import Axis, Index, constant, dense_order, solve
+from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, constant, dense_order, solve
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
 from fxpasses.codegen.ir.program import Kernel, LoweredStep, Program, Store, View
-from fxpasses.codegen.ir.sizes import hint
+from fxpasses.codegen.ir.sizes import Size, hint, known_le
 from fxpasses.codegen.ir.values import (
     FALSE,
     TRUE,
@@ -39,17 +39,22 @@ from fxpasses.codegen.ir.values import (
 _LARGEST = 1 << 32  # an int64 made of larger numbers could wrap, which an Index does not
 _MAX_TESTS = 4
 _IN_TORCH = {"max": "maximum", "min": "minimum", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
-_IN_TORCH |= {name: name for name in "add sub mul div abs lt le eq ne log exp sqrt".split()}
+_IN_TORCH |= {name: name for name in "add sub mul div abs lt le eq ne log exp expm1 tanh sqrt".split()}
 
 
-def element(program: Program[LoweredStep], view: View, at: list[Index]) -> Value:
-    """One element of a program's tensor, simplified, with what the program stored in the place of its loads."""
+def element(program: Program[LoweredStep], view: View, at: list[Index], largest: Mapping[Size, int]) -> Value:
+    """One element of a program's tensor, simplified, with what the program stored in the place of its loads.
+
+    `largest` has the upper bound of each symbol that has one.
+    """
     stores: dict[Buffer, Store] = {}
 
     def simplify(node: Node) -> Node:
         if isinstance(node, Load) and (store := stores.get(node.buffer)) and store.value.dtype == node.dtype:
             stored = rewrite(Substitution(solve(store.index, node.index))(store.value))
             return where(node.mask, stored, const(0, node.dtype))
+        if isinstance(node, Index):  # a slice of a constant size, up to a symbol, leaves these behind
+            return node.rebuild(*(_without_division(atom, largest) for atom in node.children))
         return _simplified(node)
 
     rewrite = Rewriter(simplify)
@@ -96,6 +101,15 @@ def _simplified(node: Any) -> Any:
     return _of_indices(node, *indices) if len(indices) == len(node.args) == 2 else node
 
 
+def _without_division(atom: Any, largest: Mapping[Size, int]) -> Any:
+    if not isinstance(atom, Div | Mod) or not atom.of.never_negative or not isinstance(atom.of.high, sympy.Expr):
+        return atom
+    lowered = {symbol: most - sympy.Dummy(integer=True, nonnegative=True) for symbol, most in largest.items()}
+    if not known_le(atom.of.high.xreplace(lowered) + 1, atom.by):
+        return atom
+    return constant(0) if isinstance(atom, Div) else atom.of
+
+
 def _continues(test: Value, first: Value, rest: Value) -> bool:
     """Whether only the first element is set apart, and is what the rest would give there, as in `diff(prepend=...)`."""
     if not (isinstance(test, Below) and test.bound == 1 and len(test.axes) == 1):
@@ -130,6 +144,8 @@ def _of_indices(node: Apply, left: Index, right: Index) -> Value:
             return position(left + right if node.op == "add" else left - right)
         case "mul" if not right.terms and right.constant in (1, -1):
             return position(left * right.constant)
+        case "mul" if not left.terms and left.constant in (1, -1):
+            return position(right * left.constant)
         case "lt" | "le":
             return below(left - right, int(node.op == "le"))
         case "eq" | "ne":

@@ -232,9 +232,9 @@ OtherStepT = TypeVar("OtherStepT", bound=Access)
 
 @dataclass(frozen=True)
 class Program(Generic[StepT]):
-    """One partition. An input is None where it is no tensor; an output is a View, a size or a constant."""
+    """One partition. An input or an output is a View, a symbolic number or a constant."""
 
-    inputs: tuple[View | None, ...]
+    inputs: tuple[View | Size | None, ...]
     outputs: tuple[Any, ...]
     steps: tuple[StepT, ...]
 

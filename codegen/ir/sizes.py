@@ -19,6 +19,7 @@ from fxpasses.executable.formulas import Formula, value_at
 Size: TypeAlias = int | sympy.Expr
 
 _HINT_MARK = "_at_"
+_WITH_HINT = re.compile(rf"(\w+){_HINT_MARK}(minus)?\d+")
 
 
 def size_of(value: Any) -> Size:
@@ -101,10 +102,11 @@ def _short_formula(size: sympy.Basic) -> Formula:
     return Formula(re.sub(rf"{_HINT_MARK}\w+", "", _formula(size).text))
 
 
-def traced_values(size: Any) -> dict[str, int]:
-    """The symbols of `as_number(size)`, each with its value when it was traced."""
-    names = _formula(size).symbols if isinstance(size, sympy.Basic) else ()
-    return {name.rpartition(_HINT_MARK)[0]: TRACED[name] for name in sorted(names)}
+@lru_cache(maxsize=1 << 14)
+def traced_values(size: Any) -> Mapping[str, int]:
+    """The symbols of `as_number(size)`, each with its value when it was traced. A jagged size has none."""
+    names = sorted(str(symbol) for symbol in size.free_symbols) if isinstance(size, sympy.Basic) else ()
+    return {found[1]: TRACED[name] for name in names if (found := _WITH_HINT.fullmatch(name))}
 
 
 def show(size: Size) -> str:

@@ -13,7 +13,7 @@ from torch import fx
 
 from fxpasses.codegen.ir.buffers import Buffer, is_disjoint, span
 from fxpasses.codegen.ir.program import Call, LoweredStep, Program, View
-from fxpasses.codegen.ir.sizes import distance_of, hint, normal, quotient, size_of
+from fxpasses.codegen.ir.sizes import Size, distance_of, hint, normal, quotient, size_of
 from fxpasses.codegen.ir.values import DTYPES
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import RULES, aten
@@ -49,7 +49,7 @@ class _Lowering:
     def __init__(self, graph: fx.Graph, builder: Builder) -> None:
         self.builder = builder
         self.values: dict[fx.Node, Any] = {}
-        self.inputs: list[View | None] = []
+        self.inputs: list[View | Size | None] = []
         self.outputs: tuple[Any, ...] = ()
         self.whole_sizes: dict[Buffer, tuple[Any, ...]] = {}
         self.first_input: dict[int, Buffer] = {}
@@ -65,7 +65,7 @@ class _Lowering:
             return
         if node.op == "placeholder":
             value = self.input(fake) if isinstance(fake, torch.Tensor) else size_of(fake)
-            self.inputs.append(value if isinstance(value, View) else None)
+            self.inputs.append(value)
         elif node.target is operator.getitem:
             value = args[0][args[1]]
         elif is_symbolic(fake) or isinstance(fake, int | float):

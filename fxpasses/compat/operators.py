@@ -1,6 +1,6 @@
 """Ops as objects, and what the dispatcher knows of them.
 
-Needs: The classes of torch._ops, an op's schema, and the dispatcher's tables.
+Needs: The classes of torch._ops, an op's schema, the dispatcher's tables, and torch's functions of symbolic numbers.
 Why: torch has no public way to read a schema, or to list ops and their kernels.
 Versions: torch 2.11 to 2.16.
 Probe: The import, and each use inside `private_apis_for`.
@@ -21,6 +21,9 @@ with private_apis_for("finding ops"):
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
+
+# What graphs and torch's printer call in the place of `math`'s functions, as torch._sym_sqrt.
+SYMBOLIC_MATH = {f"torch.{name}": function for name, function in vars(torch).items() if name.startswith("_sym_")}
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -174,7 +174,7 @@ class _Assembly:
     def launch(self, plan: LaunchPlan, inputs: Sequence[Any]) -> list[Any]:
         places: dict[int, tuple[int, Number]] = {}
         for ref, value in zip(plan.inputs, inputs, strict=True):
-            if ref is None:
+            if not isinstance(ref, TensorRef):
                 continue
             places[ref.buffer] = (value.root, value.layout.offset) if isinstance(value, _Place) else (value.index, 0)
             if isinstance(value, ValueRef) and value.index in self.origins:

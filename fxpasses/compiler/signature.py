@@ -14,7 +14,7 @@ from fxpasses.codegen.ir.sizes import as_number, distance_of, size_of, traced_va
 from fxpasses.compat.symbolic_sizes import bounds_of, has_symbolic_sizes, has_unbacked_symbols, is_symbolic
 from fxpasses.compat.tensor_internals import storage_id
 from fxpasses.compiler.boundary import Boundary
-from fxpasses.errors import CompileError
+from fxpasses.errors import CompileError, FormatError
 from fxpasses.executable.definition import Input, Output, Symbol, TensorType
 from fxpasses.executable.layouts import Layout
 from fxpasses.graphs.nodes import value
@@ -30,12 +30,10 @@ class Signature:
             if isinstance(fake := node.meta.get("val"), Tensor):
                 self.first_input.setdefault(storage_id(fake), i)
             for read, dim, number in _numbers(fake):
-                if isinstance(symbol := size_of(number), sympy.Symbol) and isinstance(number, torch.SymInt):
-                    ((name, traced),) = traced_values(symbol).items()
-                    if name not in self.symbols:
-                        low, high = bounds_of(number)
-                        is_backed = not has_unbacked_symbols(number)
-                        self.symbols[name] = Symbol(name, i, read, dim, low, high, traced if is_backed else None, False)
+                is_symbol = isinstance(number, torch.SymInt) and isinstance(size_of(number), sympy.Symbol)
+                for name, traced in traced_values(size_of(number)).items() if is_symbol else ():
+                    example = None if has_unbacked_symbols(number) else traced
+                    self.symbols.setdefault(name, Symbol(name, i, read, dim, *bounds_of(number), example, False))
 
     def with_keys(self, keyed: Set[str]) -> tuple[Symbol, ...]:
         if missing := keyed - self.symbols.keys():
@@ -64,9 +62,11 @@ class Signature:
         if not symbols_in(fake).keys() <= self.symbols.keys():
             return None
         sizes = tuple(map(size_of, fake.shape))
-        strides = tuple(as_number(distance_of(stride, sizes)) for stride in fake.stride())
-        layout = Layout(fake.dtype, tuple(map(as_number, sizes)), strides, 0, fake.is_conj(), fake.is_neg())
-        return TensorType(fake.device, layout)
+        try:
+            numbers = tuple(map(as_number, sizes)), tuple(as_number(distance_of(n, sizes)) for n in fake.stride())
+        except FormatError:  # as for a jagged size, which is no number
+            return None
+        return TensorType(fake.device, Layout(fake.dtype, *numbers, 0, fake.is_conj(), fake.is_neg()))
 
     def _input_under(self, fake: Any) -> int | None:
         return self.first_input.get(storage_id(fake)) if isinstance(fake, Tensor) else None

@@ -20,7 +20,7 @@ from fxpasses.diagnostics.notices import warn
 from fxpasses.diagnostics.progress import progress
 from fxpasses.errors import CompileError, TritonFailed
 from fxpasses.executable.kernels import Variant
-from fxpasses.executable.plans import LaunchPlan
+from fxpasses.executable.plans import LaunchPlan, TensorRef
 from fxpasses.executable.target import Target
 from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.launching import Memory, SizedPlan
@@ -40,7 +40,7 @@ def time_candidates(
     with ThreadPoolExecutor(16) as pool:
         usable = list(pool.map(lambda plan: _compiles(kernels, plan), plans))
     generator = torch.Generator(kernels.device).manual_seed(0)  # the user's random numbers stay as they are
-    views = [view for view in trials[0].inputs if view]
+    views = [view for view in trials[0].inputs if isinstance(view, View)]
     nbytes = sum(hint(view.buffer.nbytes) for view in views)
     # Enough copies of the inputs that each has left the cache before its next turn.
     copies = max(1, min(2 * target.cache_bytes // max(nbytes, 1) + 1, _MAX_COPIES))
@@ -49,7 +49,7 @@ def time_candidates(
     with below_autograd(), torch.autocast(kernels.device.type, enabled=False):
         for plan, trial, ok in zip(progress(plans, f"tuning {title}", len(plans)), trials, usable, strict=True):
             outputs = [torch.zeros(hint(v.buffer.numel), dtype=v.dtype, device=kernels.device) for v in trial.outputs]
-            buffers = [ref.buffer for ref in (*plan.inputs, *plan.outputs) if ref]
+            buffers = [ref.buffer for ref in (*plan.inputs, *plan.outputs) if isinstance(ref, TensorRef)]
             memories = [{b: (t, 0) for b, t in zip(buffers, given + outputs, strict=True)} for given in inputs]
             sized = SizedPlan(plan, plan.traced, kernels)
             if ok:

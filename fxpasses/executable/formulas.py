@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from fxpasses.compat.operators import SYMBOLIC_MATH
 from fxpasses.errors import FormatError
 
 Symbols = Mapping[str, int]
@@ -32,6 +33,7 @@ _SYMBOLIC = "sym_float sym_int sym_max sym_min sym_not sym_sum sym_ite sym_sqrt"
 # The plain functions of numbers, by the names that formulas and graphs call them.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"operator.{function.__name__}": function for function in (*_OPERATORS.values(), operator.abs)},
+    **SYMBOLIC_MATH,
     **{f"math.{name}": getattr(math, name) for name in _MATH},
     **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC},
     **{function.__name__: function for function in (abs, max, min, round, float, int)},

@@ -99,7 +99,7 @@ class LaunchPlan:
     """Partitions that are alike share one."""
 
     buffers: tuple[BufferSpec, ...]
-    inputs: tuple[TensorRef | None, ...]  # None where the partition's input is no tensor
+    inputs: tuple[TensorRef | Number | float | None, ...]
     outputs: tuple[Any, ...]  # TensorRefs and literals
     steps: tuple[KernelLaunch | LibraryCall, ...]
     traced: Mapping[str, int]  # the value that each of its symbols had when it was traced

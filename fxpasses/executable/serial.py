@@ -173,4 +173,4 @@ def _tensor_of(device: torch.device, dtype: torch.dtype, sizes: Any, strides: An
     if not data:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
     memory = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device, copy=True)
-    return memory.view(dtype).as_strided(sizes, strides, offset)
+    return memory[: len(data) // dtype.itemsize * dtype.itemsize].view(dtype).as_strided(sizes, strides, offset)

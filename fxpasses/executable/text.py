@@ -53,6 +53,10 @@ def _lines(executable: Executable) -> Iterator[str]:
     for plan, number in numbers.items():
         yield from _block(f"plan {number}", _plan_lines(plan))
     yield from _block("kernels", _kernels(executable))
+    if executable.fallback:
+        yield from _block("for arguments that kernels cannot read", _lines(executable.fallback))
+    for name, reference in executable.references.items():
+        yield from _block(f"to verify {name}", _lines(reference))
 
 
 def _block(title: str, lines: Iterable[str]) -> list[str]:
@@ -84,8 +88,12 @@ def _type(it: TensorType | None, device: torch.device) -> str:
 
 
 def _layout(layout: Layout) -> str:
+    return str(layout.dtype).removeprefix("torch.") + _placement(layout)
+
+
+def _placement(layout: Layout) -> str:
     """Strides are left out where the elements are known to lie in row-major order."""
-    parts = [f"{str(layout.dtype).removeprefix('torch.')}{list(layout.sizes)}"]
+    parts = [str(list(layout.sizes))]
     parts += [f"strides {list(layout.strides)}"] * (not _is_row_major(layout))
     parts += [f"at byte {layout.offset}"] * (layout.offset != 0)
     return " ".join(parts + ["conjugated"] * layout.conjugated + ["negated"] * layout.negated)
@@ -137,13 +145,13 @@ def _plan_lines(plan: LaunchPlan) -> Iterator[str]:
         if isinstance(value, Address):
             return _offset(plan.buffers[value.buffer].name, value.offset)
         if isinstance(value, TensorRef):
-            return _Code(f"{plan.buffers[value.buffer].name}{list(value.layout.sizes)}")
+            return _Code(f"{plan.buffers[value.buffer].name}{_placement(value.layout)}")
         return value
 
     def items(values: Iterable[Any]) -> str:
         return ", ".join(repr(item(value)) for value in values)
 
-    yield f"inputs {items(filter(None, plan.inputs))}"
+    yield f"inputs {items(plan.inputs)}"
     if scratch := [f"{it.name}: {_layout(it.layout)}" for it in plan.buffers if it.role == "scratch"]:
         yield f"scratch {', '.join(scratch)}"
     for i, step in enumerate(plan.steps):

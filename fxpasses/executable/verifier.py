@@ -7,7 +7,7 @@ from typing import Any
 
 from fxpasses.errors import CompileError
 from fxpasses.executable.definition import Executable
-from fxpasses.executable.formulas import Formula
+from fxpasses.executable.formulas import Formula, value_at
 from fxpasses.executable.plans import Address, KernelLaunch, LaunchPlan, TensorRef
 from fxpasses.executable.stages import CallOp, CheckLayout, MakeView, RunPlan
 from fxpasses.ops.nests import leaves
@@ -26,6 +26,15 @@ def _faults(executable: Executable) -> Iterator[str]:
     keyed = {symbol.name for symbol in executable.key_symbols}
     for number, plan in enumerate(executable.plans):
         yield from (f"in plan {number}, {fault}" for fault in _plan_faults(plan, keyed))
+    inputs = range(len(executable.inputs))
+    if any(
+        it.alias_of is not None and it.alias_of not in inputs
+        for ends in (executable.inputs, executable.outputs)
+        for it in ends
+    ):
+        yield "an input or an output shares memory with an input that does not exist"
+    if executable.references.keys() - {stage.name for stage in executable.stages if stage.kind == "captured"}:
+        yield "it has an ATen form of a stage that is not captured"
     names = {source.name for source in executable.sources}
     yield from (f"no kernel belongs to the binary {name}" for name, _ in executable.binaries if name not in names)
     if executable.plans and executable.target is None:
@@ -78,7 +87,15 @@ def _stage_faults(executable: Executable) -> Iterator[str]:
                 f"{stage.name} reads x{value} before it exists" for value in step.values if value not in defined
             )
     yield from (f"the output x{it.value} does not exist" for it in executable.outputs if it.value not in defined)
-    yield from (f"no stage writes the buffer x{root}" for root in executable.buffers if root not in defined)
+    specs = {
+        root: run.plan.buffers[b]
+        for run in executable.runs
+        for b, (root, _) in run.places.items()
+        if run.plan.buffers[b].role == "output"
+    }
+    for root, it in executable.buffers.items():
+        if root not in specs or (it.layout, it.nbytes) != (specs[root].layout, specs[root].nbytes):
+            yield f"the buffer x{root} is not as a launch plan writes it"
 
 
 def _pool_faults(executable: Executable) -> Iterator[str]:
@@ -110,8 +127,14 @@ def _plan_faults(plan: LaunchPlan, symbols: Set[str]) -> Iterator[str]:
         [tensor.layout for tensor in tensors],
         [(launch.programs, launch.args, launch.reach) for launch in plan.launches],
         [(call.args, call.kwargs) for call in plan.calls],
+        [plan.inputs, plan.outputs],
     ]
     yield from _unknown(numbers, symbols & plan.traced.keys())
+    for spec in plan.buffers:
+        layout = spec.layout.at(plan.traced)
+        last = sum((size - 1) * stride for size, stride in zip(layout.sizes, layout.strides, strict=True))
+        if 0 not in layout.sizes and (last + 1) * layout.dtype.itemsize > value_at(spec.nbytes, plan.traced):
+            yield f"{spec.name} has fewer bytes than its tensor needs"
     allocated: set[int] = set()
     for i, step in enumerate(plan.steps):
         if not all(0 <= earlier < i for earlier in step.after):

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from fxpasses.compat.higher_order_ops import effect_of
-from fxpasses.compat.operators import HigherOrderOperator, OpOverload, schema
+from fxpasses.compat.operators import HigherOrderOperator, OpOverload
 from fxpasses.compat.symbolic_sizes import has_symbolic_sizes, has_unbacked_symbols, size_hint
 from fxpasses.ops.facts import OpCall, op_facts
 from fxpasses.ops.names import op_name
@@ -119,7 +119,7 @@ def stored_value(node: fx.Node) -> Any:
         return meta["example_value"]
     if node.op == "get_attr" and node.graph.owning_module is not None:
         return attribute(node)
-    if isinstance(node.target, OpOverload) and not schema(node.target).returns:
+    if isinstance(node.target, OpOverload) and op_facts(node.target).returns_nothing:
         return None
     return UNKNOWN
 

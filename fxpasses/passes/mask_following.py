@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from fxpasses.codegen.lower.decompositions import decompositions
-from fxpasses.compat.fake_tensors import FakeTensor, TorchDispatchMode, real_tensors
+from fxpasses.compat.fake_tensors import FakeTensor, TorchDispatchMode, python_dispatcher, real_tensors
 from fxpasses.compat.pytrees import tree_leaves, tree_map_only
 from fxpasses.errors import FxpassesError
 from fxpasses.graphs.nodes import aten
@@ -78,7 +78,10 @@ class MaskTracer(MaskFollower):
         self.graph, self.decompositions = fx.Graph(), decompositions()
 
     def graph_of(self, mask: Tensor) -> fx.Graph:
-        self.graph.output([self._node_of(mask)])
+        """Its result is a plain, dense copy of the mask, which a single store defines."""
+        with mask.fake_mode, python_dispatcher():  # type: ignore[attr-defined]
+            copy = self.follow(aten.clone.default, (mask,), {"memory_format": torch.contiguous_format})
+        self.graph.output([self._node_of(copy)])
         return self.graph
 
     def _node_of(self, fake: Tensor) -> fx.Node:

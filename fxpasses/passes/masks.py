@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
@@ -21,6 +22,7 @@ from fxpasses.compat.fake_tensors import python_dispatcher, real_tensors
 from fxpasses.compat.higher_order_ops import tag_activation_checkpoint
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fxpasses.compat.pytrees import tree_leaves
+from fxpasses.compat.symbolic_sizes import bounds_of
 from fxpasses.compat.tensor_internals import is_transformed, storage_id, write_count
 from fxpasses.executable.target import Target
 from fxpasses.graphs import nodes
@@ -149,7 +151,9 @@ def _classify_formula(graph: fx.Graph, lengths: list[Any]) -> str | None:
     with real_tensors():
         program = lower(graph, Target("cpu", "no card"), deterministic=False)
         (view,), shown, hidden = program.outputs, 0, 1
-        formula = masks.element(program, view, at := coordinates(view.sizes))
+        symbols = [n for n in lengths if isinstance(size_of(n), sympy.Symbol)]
+        largest = {size_of(n): most for n in symbols if (most := bounds_of(n)[1]) is not None}
+        formula = masks.element(program, view, at := coordinates(view.sizes), largest)
         if always(shown, {}):
             return "open"
         if view.sizes[-2:] != tuple(map(size_of, lengths)):

@@ -61,7 +61,7 @@ def verified(run: SizedRun, name: str, reference: Executable) -> Callable[[Seque
         expected = run_eagerly(reference, list(inputs), partial(_invoke_aten, effects))
         pairs = [(f"output {i}", tensor(ref, memory), expected[i]) for i, ref in enumerate(plan.outputs)]
         for ref, after in zip(plan.inputs, inputs, strict=True):
-            if ref and ref.buffer in written:
+            if isinstance(ref, TensorRef) and ref.buffer in written:
                 pairs.append((f"written input {plan.buffers[ref.buffer].name}", tensor(ref, memory), after))
         dtypes = {plan.buffers[buffer].layout.dtype for buffer in plan.users}
         tolerance = next((bound for dtype, bound in _TOLERANCES.items() if dtype in dtypes), 1e-6)

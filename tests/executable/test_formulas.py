@@ -13,6 +13,7 @@ ARITHMETIC = [
     lambda n: torch.sym_max(n, 9) - torch.sym_min(n - 20, 2),
     lambda n: math.ceil(n / 3) + math.floor(n * 0.7) + math.trunc(-n / 2) + round(n / 4),
     lambda n: 1 / torch.sym_sqrt(n) + torch.sym_float(n) ** 0.3 + abs(8 - n),
+    lambda n: math.trunc(torch.sym_sqrt(n)) + torch._sym_cos(n) + torch._sym_log2(n),
     lambda n: (n << 2) + (n >> 1) + (n & 6) + (n | 8) + 2**n,
     lambda n: ((n > 4) & (n != 9)) | (n == 2),
 ]

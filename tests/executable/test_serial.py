@@ -78,7 +78,8 @@ def test_literals_keep_their_types_and_their_bits():
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.int64, torch.complex64])
 def test_constants_keep_their_layouts(dtype):
     base = torch.arange(24).to(dtype).view(4, 6)
-    for tensor in (base, base[1:, ::2].t(), base[0, 3], base[1, 1].expand(3), base[:0], base.to("meta")):
+    odd = torch.zeros(17, dtype=torch.uint8)[:16].view(dtype)
+    for tensor in (odd, base, base[1:, ::2].t(), base[0, 3], base[1, 1].expand(3), base[:0], base.to("meta")):
         again = from_bytes(to_bytes(tensor), torch.Tensor)
         assert (again.stride(), again.device) == (tensor.stride(), tensor.device)
         torch.testing.assert_close(again, tensor)

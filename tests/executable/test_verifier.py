@@ -14,10 +14,17 @@ def rehomed(executable, old, **changes):
     return replace(executable, buffers=buffers)
 
 
-def with_last_plan(executable, change):
+def with_small_scratch(executable):
+    buffers = executable.plans[-1].buffers
+    return with_last_plan(
+        executable, tuple, buffers=[replace(b, nbytes=1) if b.role == "scratch" else b for b in buffers]
+    )
+
+
+def with_last_plan(executable, change, **changes):
     *stages, last = executable.stages
     *steps, run = last.steps
-    run = replace(run, plan=replace(run.plan, steps=tuple(change(run.plan.steps))))
+    run = replace(run, plan=replace(run.plan, steps=tuple(change(run.plan.steps)), **changes))
     return replace(executable, stages=(*stages, replace(last, steps=(*steps, run))))
 
 
@@ -36,6 +43,10 @@ FAULTS = {
     "is private, but is seen": lambda it: rehomed(it, "shared", home="private", pool=None),
     "is shared, but is seen": lambda it: rehomed(it, "escaping", home="shared", pool=7),
     "while that is in use": lambda it: rehomed(it, "private", home="shared", pool=0),
+    "is not as a launch plan writes it": lambda it: rehomed(it, "private", nbytes=1),
+    "shares memory with an input that": lambda it: replace(it, outputs=(replace(it.outputs[0], alias_of=99),)),
+    "a stage that is not captured": lambda it: replace(it, references={"cut_0": it}),
+    "fewer bytes": with_small_scratch,
     "no target": lambda it: replace(it, target=None),
     "does not come before it": lambda it: with_first_launch(it, after=(1,)),
     "do not fit": lambda it: with_first_launch(it, args=()),

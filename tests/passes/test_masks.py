@@ -1,3 +1,4 @@
+import math
 import random
 from functools import partial
 
@@ -57,6 +58,14 @@ MASKS = {
     "not triu": (lambda q, n: ~torch.ones(n, n, dtype=torch.bool).triu(1), "causal"),
     "additive": (lambda q, n: torch.full((n, n), -INF).triu(1)[None, None], "causal"),
     "filled": (lambda q, n: torch.zeros(n, n).masked_fill(~lower(n), torch.finfo(q.dtype).min), "causal"),
+    "cropped": (lambda q, n: torch.full((n, n + 1), -INF).triu(1)[None, None].expand(2, 1, -1, -1)[..., :n], "causal"),
+    "corner of a constant": (lambda q, n: torch.ones(64, 64, dtype=torch.bool).tril()[:n, :n], "causal"),
+    "from an offset": (
+        lambda q, n: torch.arange(len(q), len(q) + n)[:, None] >= torch.arange(len(q), len(q) + n),
+        "causal",
+    ),
+    "within a root": (lambda q, n: torch.arange(n)[:, None] - torch.arange(n) < int(math.sqrt(n)), "kept"),
+    "lazily negated": (lambda q, n: torch._neg_view(torch.full((n, n), torch.finfo(q.dtype).min).triu(1)), "kept"),
     "one key ahead": (lambda q, n: torch.ones(n, n, dtype=torch.bool).tril(1), "kept"),
     "upper": (lambda q, n: torch.arange(n)[:, None] <= torch.arange(n), "kept"),
     "window": (lambda q, n: lower(n) & (torch.arange(n)[:, None] - torch.arange(n) < 3), "kept"),
