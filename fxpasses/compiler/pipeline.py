@@ -29,7 +29,6 @@ from fxpasses.frontend.tracing import AtenGraph, trace
 from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.options import Options
 from fxpasses.partition.facts import main_device
-from fxpasses.partition.split import apply_partition_pass
 from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.launching import kernels_of
 
@@ -72,6 +71,7 @@ class Compiler:
         from fxpasses.compiler.assembly import assemble
         from fxpasses.compiler.boundary import boundary_of
         from fxpasses.compiler.generation import PlanGenerator
+        from fxpasses.partition import apply_partition_pass
 
         seconds = {} if graph.kind == "backward" else {"trace": time.perf_counter() - self.started}
         with _timed(seconds, "simplify"):

@@ -26,10 +26,12 @@ from fxpasses.compat.operators import OpOverload, OpOverloadPacket, has_autocast
 from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.graphs import nodes
 from fxpasses.ops.facts import is_builtin
+from fxpasses.ops.names import op_name
 
 log = logging.getLogger("fxpasses.cache")
 
 _VARIANTS = 8  # entries for one graph that differ in what they assume about its symbolic sizes
+_SAID_BY_REPR = {fx.Node, bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 # Torch's entry may hold local functions and the like, which pickle refuses with these errors too.
 _ANY_REFUSAL = (pickle.PicklingError, AttributeError, TypeError)
 
@@ -117,7 +119,7 @@ def entries_for(
         for module in nodes.graphs_of(gm):
             if not is_described_by_its_code(module):
                 raise _NoKey("it calls a function whose body is not in the graph")
-            parts.append(module.code)
+            parts.append(_code_of(module))
             for node in module.graph.nodes:
                 if isinstance(node.meta.get("example_value"), torch.SymFloat):
                     raise _NoKey("tracing may fix a float's value, and a stored trace keeps only its guards on sizes")
@@ -133,6 +135,17 @@ def entries_for(
 
 class _NoKey(Exception):
     """The trace depends on something that could change unnoticed."""
+
+
+def _code_of(module: fx.GraphModule) -> object:
+    """Generating the Python takes ten times as long as listing the nodes, so only unusual arguments need that."""
+    graph, kinds = module.graph, set[type]()
+    fx.node.map_aggregate([(node.args, node.kwargs) for node in graph.nodes], lambda leaf: kinds.add(type(leaf)))
+    if not kinds <= _SAID_BY_REPR:
+        return module.code
+    return [
+        (n.name, n.op, op_name(n.target), getattr(n.target, "__qualname__", ""), n.args, n.kwargs) for n in graph.nodes
+    ]
 
 
 def _constant_parts(module: fx.GraphModule, node: fx.Node) -> list[object]:

@@ -248,7 +248,9 @@ def test_a_second_process_lowers_and_compiles_nothing(kernel_target, monkeypatch
 
     device = kernel_target.device
     assert all(work("1"))
-    assert work("2", prelude="fxpasses.passes.simplify = None  # nor does it trace") == [0, 0, 0]
+    unneeded = "viz", "partition.split", "codegen.schedule", "codegen.emit", "compiler.assembly"
+    unimportable = f"sys.modules.update(dict.fromkeys('fxpasses.' + name for name in {unneeded}))"
+    assert work("2", prelude=f"{unimportable}; fxpasses.passes.simplify = None  # nor does it trace") == [0, 0, 0]
 
 
 # Forked, so that torch is imported once.

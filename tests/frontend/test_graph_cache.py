@@ -161,3 +161,17 @@ def test_other_backends_cache_as_before(start, tmp_path_factory, monkeypatch):
 
 class TheirEntry:
     guards_expr = None
+
+
+def test_programs_that_differ_in_one_word_have_keys_of_their_own(start):
+    programs = [
+        *(lambda x: x * 2, lambda x: x * 2.0, lambda x: x * 2j, lambda x: x * 3j, lambda x: x * True),
+        *(lambda x: x * 0.0, lambda x: x * -0.0, lambda x: x[1:] + 1, lambda x: x[:1] + 1, lambda x: x[..., 1] + 1),
+        *(lambda x: torch.max(x), lambda x: torch.min(x), lambda x: x.div(2, rounding_mode="floor")),
+        *(lambda x: x.div(2, rounding_mode="trunc"), lambda x: x.to(torch.int8), lambda x: x.to(torch.uint8)),
+    ]
+    x = torch.arange(-3, 3)
+    for expected in ("miss", "hit"):
+        for program in programs:
+            result, outcome = start(program, x)
+            assert outcome == expected and result.equal(program(x))
