@@ -18,6 +18,7 @@ from fxpasses.ops.facts import op_facts
 # The position of an argument that lends only its shape, type or device.
 TEMPLATE_ARGUMENT = dict.fromkeys(("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like"), 0)
 TEMPLATE_ARGUMENT |= dict.fromkeys(("to", "type_as", "expand_as"), 1)
+_HAVE_NODES: Any = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Unprovable(FxpassesError):
@@ -71,7 +72,7 @@ class MaskEvaluator(MaskFollower):
 
 
 class MaskTracer(MaskFollower):
-    """Writes the ops down as a graph for the code generator. A tensor that none of them made is an input."""
+    """Writes the ops down as a graph for the code generator. A size, or a tensor that none made, is an input."""
 
     def __init__(self, cuts: CutSet) -> None:
         super().__init__(cuts)
@@ -84,10 +85,10 @@ class MaskTracer(MaskFollower):
         self.graph.output([self._node_of(copy)])
         return self.graph
 
-    def _node_of(self, fake: Tensor) -> fx.Node:
+    def _node_of(self, fake: Any) -> fx.Node:
         return self.kept[id(fake)][1] if id(fake) in self.kept else self._keep(self.graph.placeholder("given"), fake)
 
-    def _keep(self, node: fx.Node, fake: Tensor) -> fx.Node:
+    def _keep(self, node: fx.Node, fake: Any) -> fx.Node:
         node.meta["val"], self.kept[id(fake)] = fake, (fake, node)
         return node
 
@@ -100,5 +101,6 @@ class MaskTracer(MaskFollower):
                     return result
         if not isinstance(result := op(*args, **kwargs), Tensor):
             raise Unprovable
-        self._keep(self.graph.call_function(op, *tree_map_only(Tensor, self._node_of, (tuple(args), kwargs))), result)
+        args, kwargs = tree_map_only(_HAVE_NODES, self._node_of, (tuple(args), kwargs))
+        self._keep(self.graph.call_function(op, args, kwargs), result)
         return result

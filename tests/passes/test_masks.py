@@ -13,6 +13,8 @@ from tests.frontend.custom_ops import bump, tag
 
 INF = float("inf")
 
+pytestmark = pytest.mark.filterwarnings("error:Raw Sym")  # of a graph that the prover writes
+
 
 def verdicts(fn, *args, dynamic):
     """What became of each attention call's mask. Checks the result against eager."""
