@@ -24,7 +24,7 @@ HINTS = {
     "effect": "Move the call out of the compiled function.",
     "collective": "Put collectives next to each other, so that they share one cut.",
     "control_flow": "Compute both sides and choose with torch.where, or use a Python loop of fixed length.",
-    "higher_order": "OpCall the ops directly, or wrap them in a torch.library.custom_op.",
+    "higher_order": "Call the ops directly, or wrap them in a torch.library.custom_op.",
     "rng_state": "Use the default generator, and keep random ops out of checkpointed regions.",
     "host_state": "Switch the mode outside the traced function.",
     "host_read": "Keep the value in a tensor; for a boolean mask, use torch.where or masked_fill.",

@@ -201,3 +201,17 @@ def test_a_reason_gives_the_users_line():
     line = fn.__code__.co_firstlineno + 1
     assert cut.reasons[0].source == f"test_reasons.py:{line}: return part.unsafe(x.sin())"
     assert "part::unsafe" in str(cut.reasons[0])
+
+
+def test_a_higher_order_op_that_is_not_known():
+    class Unknown(torch._ops.HigherOrderOperator):
+        def __call__(self, x):
+            return x
+
+    graph = fx.Graph()
+    x = graph.placeholder("x")
+    graph.output(graph.call_function(Unknown("fxpasses_test_unknown"), (x,)))
+    (cut,) = cuts(apply_partition_pass(fx.GraphModule({}, graph), []))
+    assert [(reason.kind, reason.hint) for reason in cut.reasons] == [
+        ("higher_order", "Call the ops directly, or wrap them in a torch.library.custom_op.")
+    ]
