@@ -3,8 +3,8 @@
 Needs: _cuda_getDevice, _cuda_getCurrentRawStream and _get_privateuse1_backend_name.
 Why: The public functions make objects, on every call.
 Versions: torch 2.11 to 2.16.
-Probe: Each use inside `private_apis_for`.
-On failure: A VersionError.
+Probe: None of its own, since every call of a graph uses them.
+On failure: An AttributeError that names the function, or a VersionError while compiling or recording.
 """
 
 from __future__ import annotations
