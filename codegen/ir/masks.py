@@ -6,6 +6,7 @@ Arithmetic on positions becomes an Index, and a comparison of them a Below, whos
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,10 +59,10 @@ def element(program: Program[LoweredStep], view: View, at: list[Index], largest:
         return _simplified(node)
 
     rewrite = Rewriter(simplify)
-    written = [buffer for step in program.steps for buffer in step.writes]
+    writes = Counter(buffer for step in program.steps for buffer in step.writes)
     for step in program.steps:
         for store in step.stores if isinstance(step, Kernel) else ():
-            defines_it = written.count(store.buffer) == 1 and store.buffer.role != "input" and store.mask is TRUE
+            defines_it = writes[store.buffer] == 1 and store.buffer.role != "input" and store.mask is TRUE
             if defines_it and not store.accumulate and dense_order(store.index) is not None:
                 simple = store.map(rewrite)
                 if not any(isinstance(node, Fold | Scan) for node in walk([simple.value])):

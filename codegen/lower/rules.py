@@ -17,7 +17,7 @@ from fxpasses.codegen.ir.index import Index, constant
 from fxpasses.codegen.ir.program import View
 from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.values import Scalar, Value, cast, const
-from fxpasses.compat.operators import OpOverload, schema
+from fxpasses.compat.operators import OpOverload, has_out_argument
 from fxpasses.ops.names import every_overload
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -33,7 +33,7 @@ def rule(*ops: Any) -> Callable[[RuleT], RuleT]:
     def register(function: RuleT) -> RuleT:
         for op in ops:
             for overload in every_overload(op):
-                if not any(argument.is_out for argument in schema(overload).arguments):
+                if not has_out_argument(overload):
                     RULES[overload] = function
         return function
 

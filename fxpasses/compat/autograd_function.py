@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from fxpasses.compat.probing import private_apis_for, take_a_slower_way
+from fxpasses.compat.tensor_internals import is_transformed
 
 with private_apis_for("tracing"):
     from torch._functorch._aot_autograd import runtime_wrappers
@@ -50,7 +51,7 @@ def _streamlined_apply(args: Sequence[Any], outputs: Sequence[Any]) -> Callable[
 
 def _is_plain_argument(x: Any) -> bool:
     if isinstance(x, torch.Tensor):
-        return not torch._C._functorch.is_functorch_wrapped_tensor(x)
+        return not is_transformed(x)
     return isinstance(x, (int, float))
 
 

@@ -86,10 +86,8 @@ class Compiler:
             plans = generator.build() if context.runs_kernels else plans
         with _timed(seconds, "generate"):
             boundary = boundary_of(graph, split.plan)
-            executable, preview = (
-                assemble(split, plans, context.device, boundary, context.target, self.options.verify),
-                None,
-            )
+            executable = assemble(split, plans, context.device, boundary, context.target, self.options.verify)
+            preview = None
             if plans and not context.runs_kernels:  # they were generated only to be shown
                 executable, preview = assemble(split, {}, context.device, boundary), executable
             executable = verify_executable(_with_binaries(executable, context.kernels))

@@ -30,10 +30,12 @@ class Signature:
             if isinstance(fake := node.meta.get("val"), Tensor):
                 self.first_input.setdefault(storage_id(fake), i)
             for read, dim, number in _numbers(fake):
-                is_symbol = isinstance(number, torch.SymInt) and isinstance(size_of(number), sympy.Symbol)
-                for name, traced in traced_values(size_of(number)).items() if is_symbol else ():
-                    example = None if has_unbacked_symbols(number) else traced
-                    self.symbols.setdefault(name, Symbol(name, i, read, dim, *bounds_of(number), example, False))
+                if not isinstance(number, torch.SymInt) or not isinstance(size := size_of(number), sympy.Symbol):
+                    continue
+                for name, traced in traced_values(size).items():
+                    if name not in self.symbols:
+                        example = None if has_unbacked_symbols(number) else traced
+                        self.symbols[name] = Symbol(name, i, read, dim, *bounds_of(number), example, False)
 
     def with_keys(self, keyed: Set[str]) -> tuple[Symbol, ...]:
         if missing := keyed - self.symbols.keys():

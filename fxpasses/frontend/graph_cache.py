@@ -22,11 +22,11 @@ from fxpasses.compat.aot_cache import is_described_by_its_code
 from fxpasses.compat.aot_metadata import mutates_inputs, tracing_settings
 from fxpasses.compat.fake_tensors import FakeTensor, real_tensors
 from fxpasses.compat.higher_order_ops import effect_of, triton_kernel_wrapper_functional, triton_kernel_wrapper_mutation
-from fxpasses.compat.operators import OpOverload, OpOverloadPacket, has_autocast_rule, is_inlined, is_triton_op, schema
+from fxpasses.compat.operators import OpOverload, has_autocast_rule, is_inlined, is_triton_op, schema
 from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.graphs import nodes
 from fxpasses.ops.facts import is_builtin
-from fxpasses.ops.names import op_name
+from fxpasses.ops.names import every_overload, op_name
 
 log = logging.getLogger("fxpasses.cache")
 
@@ -170,9 +170,7 @@ def _custom_op_parts(op: OpOverload, node: fx.Node, decompositions: Mapping[Any,
 
 
 def _custom_ops(target: Any) -> list[OpOverload]:
-    if isinstance(target, OpOverloadPacket):
-        return [op for name in target.overloads() for op in _custom_ops(getattr(target, name))]
-    return [target] if isinstance(target, OpOverload) and not is_builtin(target) else []
+    return [op for op in every_overload(target) if not is_builtin(op)]
 
 
 def _describe(x: Any) -> object:

@@ -21,6 +21,7 @@ from fxpasses.graphs import nodes
 from fxpasses.graphs.editing import NodeBuilder, replace
 from fxpasses.ops.cuts import CutSet
 from fxpasses.ops.facts import is_builtin, op_facts
+from fxpasses.ops.names import every_overload
 
 # Torch inlines a composite op wherever it meets one. An opaque op with the same schema is traced in its place.
 _library = torch.library.Library("fxpasses_whole", "FRAGMENT")
@@ -119,8 +120,7 @@ def _stand_in(op: OpOverload) -> OpOverload:
 
 def _has_named_functional_form(op: OpOverload, cuts: CutSet) -> bool:
     """True for `add.out` when `add` is named as a whole: tracing turns the one into the other."""
-    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
-    return any(cuts.names(other) and not op_facts(other).written for other in overloads)
+    return any(cuts.names(other) and not op_facts(other).written for other in every_overload(op.overloadpacket))
 
 
 def _refuse_in_place(op: OpOverload, /, *args: Any, **kwargs: Any) -> None:

@@ -20,7 +20,7 @@ from fxpasses.codegen.ir.values import Value
 from fxpasses.codegen.lower import lower
 from fxpasses.compat.fake_tensors import python_dispatcher, real_tensors
 from fxpasses.compat.higher_order_ops import tag_activation_checkpoint
-from fxpasses.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fxpasses.compat.operators import HigherOrderOperator
 from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.compat.symbolic_sizes import bounds_of
 from fxpasses.compat.tensor_internals import is_transformed, storage_id, write_count
@@ -30,6 +30,7 @@ from fxpasses.graphs.attention import arguments_of, attention_calls, example, se
 from fxpasses.graphs.nodes import storages
 from fxpasses.ops.cuts import CutSet
 from fxpasses.ops.facts import is_builtin, op_facts
+from fxpasses.ops.names import every_overload
 from fxpasses.passes.mask_following import TEMPLATE_ARGUMENT, MaskEvaluator, MaskFollower, MaskTracer, Unprovable
 
 _EVALUATION_LIMIT = 1 << 24  # elements
@@ -135,11 +136,9 @@ class _Prover:
 
 
 def _may_write_uncounted(target: Any) -> bool:
-    if isinstance(target, OpOverloadPacket):
-        return any(_may_write_uncounted(getattr(target, name)) for name in target.overloads())
-    if isinstance(target, OpOverload):
-        return not is_builtin(target) and bool(op_facts(target).written)
-    return isinstance(target, HigherOrderOperator)
+    if isinstance(target, HigherOrderOperator):
+        return True
+    return any(not is_builtin(op) and op_facts(op).written for op in every_overload(target))
 
 
 def _classify_formula(graph: fx.Graph, lengths: list[Any]) -> str | None:

@@ -64,8 +64,9 @@ class SizedCall:
     def __init__(
         self, step: LibraryCall, symbols: Symbols, kernels: KernelCache, users: Mapping[int, list[int]]
     ) -> None:
-        self.step, self.symbols, self.device, self.op = step, symbols, kernels.device, resolve(step.op)
-        self.function = kernels.backend.adapt(self.op) or unwrapped(self.op)
+        self.step, self.symbols, self.device = step, symbols, kernels.device
+        op = resolve(step.op)
+        self.function = kernels.backend.adapt(op) or unwrapped(op)
         # Fake implementations are often loose about results that nobody reads, so those are not looked at.
         self.wanted = [(i, ref) for i, ref in enumerate(step.results) if ref and len(users[ref.buffer]) > 1]
         self.layouts = {id(ref): ref.layout.at(symbols) for ref in step.tensors}
