@@ -38,7 +38,7 @@ CATALOG = {
     "hf_llama_decode": Entry(10, slow_to_compile=True),
     "timm_vit": Entry(1.25),
     "decode_varying": Entry(4, cuts=True, one_size=False, slow_to_compile=True),
-    "serve": Entry(4, (*PLAIN, *ONE_GRAPH), cuts=True, one_size=False),
+    "serve": Entry(4, (*PLAIN, *ONE_GRAPH, "fxpasses-captured"), cuts=True, one_size=False),
     "embedder": Entry(2, one_size=False, slow_to_compile=True),
     "bf16_decode": Entry(5, ONE_ROW, cuts=True),
     "int8_decode": Entry(6.5, ONE_ROW, cuts=True),

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.catalog import CATALOG, GROUPS, WORKLOADS
-from benchmarks.contenders import CONTENDERS, WHOLE
+from benchmarks.contenders import CAPTURED, CONTENDERS, WHOLE
 from benchmarks.entrant import Entrant, ask, enter
 from benchmarks.harness import Results, Row, Table, add_jobs_option, fault, make_parser, names_from
 from benchmarks.workers import CORES, Failure, Pool, Worker
@@ -38,6 +38,7 @@ def lineup(workload: str, contenders: list[str] | None) -> list[Pair]:
     entry = CATALOG[workload]
     names = contenders or ["eager", *entry.contenders]
     names = [name if entry.cuts and not name.startswith("eager") else name.removesuffix(WHOLE) for name in names]
+    names = [name for name in names if entry.cuts or name != CAPTURED]
     # `piecewise` needs cuts, and records one size only.
     names = [name for name in names if (entry.cuts and entry.one_size) or not name.startswith("piecewise")]
     return [(workload, name) for name in dict.fromkeys(names)]
@@ -141,16 +142,16 @@ def standings(rows: list[Row]) -> list[Standing]:
     """Each right result of fxpasses beside its peers': pieces with pieces, whole with whole, eager with both."""
     right = [row for row in rows if not fault(row)]
     found = []
-    for ours in [row for row in right if row["contender"].removesuffix(WHOLE) == "fxpasses"]:
-        whole = ours["contender"].endswith(WHOLE)
+    for ours in [row for row in right if row["contender"].removesuffix(WHOLE) in ("fxpasses", CAPTURED)]:
+        way = "captured" if ours["contender"] == CAPTURED else "whole" if ours["contender"].endswith(WHOLE) else ""
         peers = {
             name.removesuffix(WHOLE): row
             for row in right
             if row["workload"] == ours["workload"] and not is_ours(row)
-            if (name := row["contender"]) == "eager" or name.endswith(WHOLE) == whole
+            if (name := row["contender"]) == "eager" or name.endswith(WHOLE) == bool(way)
         }
         if peers:
-            label = ours["workload"] + (", whole" if whole else "")
+            label = ours["workload"] + (way and f", {way}")
             found.append(Standing(label, ours, min(peers.values(), key=lambda row: row["us"]), peers))
     return found
 
@@ -167,7 +168,7 @@ def print_standings(rows: list[Row]) -> None:
     columns = [("our us", ".0f"), ("eager us", ".0f"), ("peer us", ".0f"), ("best peer".rjust(17), "s")]
     columns += [("ratio", "#.3g"), ("error".rjust(9), "s"), ("cold s", ".1f"), ("Inductor's", ".1f")]
     columns += [("MiB", ".0f"), ("Inductor's", ".0f"), ("TB/s", ".2f")]
-    table = Table("workload", columns, label_width=22)
+    table = Table("workload", columns, label_width=25)
     for label, ours, peer, peers in standings(rows):
         speed = ours["us"], peers.get("eager", {}).get("us"), peer["us"], peer["contender"], peer["us"] / ours["us"]
         costs = [row.get(figure) for figure in ("compile_s", "extra_mb") for row in (ours, peers.get("inductor", {}))]

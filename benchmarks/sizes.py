@@ -1,7 +1,7 @@
-"""Measures what many batch sizes cost in GPU memory.
+"""Measures what it costs for one compile to serve every batch size: in time, in memory and in recordings.
 
-One process makes 10,000 calls over 200 sizes in random order, checks each against eager, and watches its reserved
-memory. Two more record 50 sizes, and the largest of them alone.
+For each model, ten sizes are timed against a static compile of each. Three processes then record the largest size
+alone, and all ranges in rising and in random order, and check every call against eager.
 
     python -m benchmarks.sizes
 """
@@ -9,18 +9,23 @@ memory. Two more record 50 sizes, and the largest of them alone.
 from __future__ import annotations
 
 import random
+import statistics
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks.contenders import ours
-from benchmarks.harness import DEVICE, WRONG, Results, Row, Table, make_parser, reserved_mib
-from benchmarks.workers import Pool
-from benchmarks.workloads import Workload
+from benchmarks.harness import DEVICE, WRONG, Results, Row, Table, make_parser, names_from, reserved_mib
+from benchmarks.wider_workloads import SERVED
+from benchmarks.workers import Failure, Pool
+from benchmarks.workloads import MAX_LENGTH, Workload, bfloat16_decoder
 
 WIDTH = 1024
-SIZES = range(20, 4001, 20)
+STEPS = 30
 
 
 class Blocks(nn.Module):
@@ -39,77 +44,131 @@ class Blocks(nn.Module):
         return x
 
 
-def batch(size: int) -> Tensor:
-    x = torch.randn(size, WIDTH, dtype=torch.bfloat16, device=DEVICE)
-    torch._dynamo.mark_dynamic(x, 0)
-    return x
+@dataclass(frozen=True)
+class Model:
+    build: Callable[[], nn.Module]
+    inputs: Callable[[int], tuple[Tensor, ...]]
+    cut: str
+    timed: tuple[int, ...]  # most lie just above a range's top, where padding costs the most. The last is the largest.
 
 
-def build() -> tuple[nn.Module, Callable[..., Tensor]]:
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    model = Blocks().to(DEVICE, torch.bfloat16)
-    model(batch(max(SIZES)))  # cuBLAS's workspace is not ours
-    return model, ours(Workload(model, tuple, ("bench::exchange",)))
+MODELS = {
+    "decoder": Model(
+        lambda: bfloat16_decoder(256, SERVED),
+        lambda n: (torch.randint(SERVED["vocab"], (n,), device=DEVICE), torch.randint(MAX_LENGTH, (n,), device=DEVICE)),
+        "bench::attention",
+        (2, 5, 9, 17, 33, 65, 100, 129, 193, 256),
+    ),
+    "blocks": Model(
+        lambda: Blocks().bfloat16(),
+        lambda n: (torch.randn(n, WIDTH, dtype=torch.bfloat16, device=DEVICE),),
+        "bench::exchange",
+        (3, 20, 70, 150, 300, 520, 1100, 2100, 3000, 4000),
+    ),
+}
 
 
-def soak(calls: int) -> Row:
-    import fxpasses
+class Subject:
+    def __init__(self, name: str, dynamic: bool) -> None:
+        torch.manual_seed(0)
+        torch.set_grad_enabled(False)
+        self.spec, self.dynamic = MODELS[name], dynamic
+        with torch.device(DEVICE):
+            self.model = self.spec.build()
+        self.model(*self.inputs(self.spec.timed[-1]))  # cuBLAS's workspace is not ours
+        self.compiled = ours(Workload(self.model, tuple, (self.spec.cut,)))
 
-    model, compiled = build()
-    errors, marks = torch.empty(calls, device=DEVICE), []
-    for call, size in enumerate(random.Random(0).choices(SIZES, k=calls)):
-        x = batch(size)
-        actual, expected = compiled(x).float(), model(x).float()
-        errors[call] = (actual - expected).norm() / expected.norm()
-        del x, actual, expected
-        if (call + 1) % max(1, calls // 10) == 0:
-            stats = fxpasses.stats()
-            counts = {"captures": stats.captures, "replays": stats.replays, "uncaptured_runs": stats.uncaptured_runs}
-            marks.append({"calls": call + 1, **counts, "reserved_mib": torch.cuda.memory_reserved() / 2**20})
-    return {"marks": marks, "worst_error": errors.max().item(), "wrong_calls": calls - int((errors < WRONG).sum())}
+    def inputs(self, size: int) -> tuple[Tensor, ...]:
+        inputs = self.spec.inputs(size)
+        for tensor in inputs if self.dynamic and size > 1 else ():
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return inputs
+
+    def microseconds(self, size: int) -> float:
+        inputs, marks = [self.inputs(size) for _ in range(8)], []
+        for steps in (8, STEPS):
+            for step in range(steps):
+                self.compiled(*inputs[step % 8])
+            torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+        return (marks[1] - marks[0]) / STEPS * 1e6
 
 
-def record(sizes: list[int]) -> Row:
-    import fxpasses
+_subject: Subject
 
-    _, compiled = build()
-    before = reserved_mib()
+
+def enter(name: str, dynamic: bool, sizes: list[int]) -> None:
+    global _subject
+    _subject = Subject(name, dynamic)
     for size in sizes:
-        for _ in range(3):
-            compiled(batch(size))
-    return {"reserved_mib": reserved_mib() - before, "captures": fxpasses.stats().captures}
+        _subject.microseconds(size)
+
+
+def timed(size: int) -> float:
+    return _subject.microseconds(size)
+
+
+def record(name: str, sizes: list[int]) -> Row:
+    import fxpasses
+
+    subject, errors = Subject(name, dynamic=True), torch.empty(len(sizes), device=DEVICE)
+    before = reserved_mib()
+    for call, size in enumerate(sizes):
+        inputs = subject.inputs(size)
+        actual, expected = subject.compiled(*inputs).float(), subject.model(*inputs).float()
+        errors[call] = (actual - expected).norm() / expected.norm()
+        del inputs, actual, expected
+    stats = fxpasses.stats()
+    partitions = (stats.replays + stats.uncaptured_runs) / len(sizes)
+    figures = {"recordings": stats.captures / partitions, "uncaptured": stats.uncaptured_runs / partitions}
+    return figures | {"reserved_mib": reserved_mib() - before, "worst_error": errors.max().item()}
+
+
+def measure(name: str, args: Any, results: Results) -> None:
+    sizes, rng = MODELS[name].timed, random.Random(0)
+    calls = [rng.randint(1, sizes[-1]) if call % 2 else rng.choice(sizes) for call in range(args.calls)]
+    orders = {"largest alone": [sizes[-1]] * 4, "rising, twice": sorted(calls[: args.calls // 2]) * 2, "random": calls}
+    with Pool() as pool:
+        elastic, static = pool.start(), {size: pool.start() for size in sizes}
+        recorders = {order: pool.start() for order in orders}
+        elastic.submit(enter, name, True, sizes)
+        for size, worker in static.items():
+            worker.submit(enter, name, False, [size])
+        for order, worker in recorders.items():
+            worker.submit(record, name, orders[order])
+        rows = {o: results.add({"model": name, "order": o}, w.result(args.patience)) for o, w in recorders.items()}
+        for worker in (elastic, *static.values()):
+            if isinstance(failure := worker.result(args.patience), Failure):
+                results.add({"model": name}, failure)
+                return
+
+        table, ratios = Table(f"{name}, rows", [("static us", ".0f"), ("range us", ".0f"), ("ratio", ".2f")]), []
+        for size in sizes:
+            turns = [[worker.call(timed, size) for worker in (static[size], elastic)] for _ in range(args.rounds)]
+            fixed, ranged = map(statistics.median, zip(*turns))
+            ratios.append(ranged / fixed)
+            results.add({"model": name, "size": size}, {"static_us": fixed, "range_us": ranged})
+            table.line(str(size), fixed, ranged, ratios[-1])
+        print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
+
+    columns = [("recordings", ".1f"), ("uncaptured", ".1f"), ("MiB", ".0f"), ("x largest", ".2f"), ("error", ".1e")]
+    table, largest = Table("for each partition", columns), rows["largest alone"].get("reserved_mib")
+    for order, row in rows.items():
+        reserved = row.get("reserved_mib")
+        share = reserved / largest if reserved and largest else None
+        table.line(order, row.get("recordings"), row.get("uncaptured"), reserved, share, row.get("worst_error"))
 
 
 def main() -> int:
     parser = make_parser(__doc__)
-    parser.add_argument("--calls", type=int, default=10_000)
+    parser.add_argument("--models", type=names_from(MODELS), default=list(MODELS))
+    parser.add_argument("--calls", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     results = Results(args.json)
-    fifty = list(SIZES[3::4])
-    parts = {
-        "largest alone": (record, [max(fifty)]),
-        "50 sizes, rising": (record, fifty),
-        "50 sizes, shuffled": (record, random.Random(0).sample(fifty, len(fifty))),
-        "soak": (soak, args.calls),
-    }
-    with Pool() as pool:
-        workers = {name: pool.start() for name in parts}
-        for name, worker in workers.items():
-            worker.submit(*parts[name])
-        rows = {name: results.add({"part": name}, worker.result(args.patience)) for name, worker in workers.items()}
-
-    soaked, largest = rows.pop("soak"), rows["largest alone"].get("reserved_mib")
-    table = Table("recordings", [("captures", "d"), ("reserved MiB", ".0f"), ("x largest", ".2f")])
-    for name, row in rows.items():
-        reserved = row.get("reserved_mib")
-        table.line(name, row.get("captures"), reserved, reserved / largest if reserved and largest else None)
-    if "marks" in soaked:
-        table = Table("calls", [("captures", "d"), ("replays", "d"), ("uncaptured", "d"), ("reserved MiB", ".0f")])
-        for mark in soaked["marks"]:
-            table.line(str(mark["calls"]), *map(mark.get, ("captures", "replays", "uncaptured_runs", "reserved_mib")))
-        print(f"{soaked['wrong_calls']} calls differ from eager; the worst error is {soaked['worst_error']:.1e}")
-    return int(results.exit_status or soaked["wrong_calls"] > 0)
+    for name in args.models:
+        measure(name, args, results)
+    return int(results.exit_status or not all(row.get("worst_error", 0) < WRONG for row in results.rows))
 
 
 if __name__ == "__main__":

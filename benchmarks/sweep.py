@@ -217,7 +217,7 @@ def _build(case: Case, splits: Sequence[Any], store: DiskStore) -> Outcome:
     for split in splits:
         generator = PlanGenerator(context, split)
         generator.build()
-        gave_way += [f"{tiling}: {why}" for tiling, why in generator.selector.refused.items()]
+        gave_way += [f"{tiling}: {why}" for tiling, why in generator.builder.selector.refused.items()]
     binaries = context.kernels.functions.values()
     largest = max(binary.shared_memory for binary in binaries)
     return Outcome(case, tuple(sorted(binary.name for binary in binaries)), largest, tuple(gave_way))

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from benchmarks.quantized_workloads import Fp8, Int4, Int8, Tinygemm, quantized
 from benchmarks.workloads import LLAMA_1B, Call, Workload, bfloat16_decoder, cached_decode, dynamic_batch
 
+SERVED = LLAMA_1B | {"layers": 8, "vocab": 32000}
+
 
 def serve() -> Workload:
     """A server's batch: sizes up to 256, most of them small."""
-    rng, shape = random.Random(0), LLAMA_1B | {"layers": 8, "vocab": 32000}
+    rng, shape = random.Random(0), SERVED
 
     def make_inputs() -> tuple[Tensor, ...]:
         batch = rng.choice([rng.randint(2, 16), rng.randint(2, 64), rng.randint(2, 256)])

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxpasses.codegen.emit import emit
-from fxpasses.codegen.ir.program import Siblings
+from fxpasses.codegen.ir.program import LoweredStep, Program, Siblings
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.verify import verify
 from fxpasses.codegen.lower import lower
@@ -18,6 +18,7 @@ from fxpasses.codegen.schedule import schedule
 from fxpasses.codegen.templates import Selector
 from fxpasses.executable.kernels import Source
 from fxpasses.executable.plans import LaunchPlan
+from fxpasses.executable.target import Target
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,16 @@ class Generated:
 
 
 def generate(graph: fx.Graph, selector: Selector) -> Generated:
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    lowered = verify(lower(graph, selector.target, deterministic), "lowering")
-    expanded, decisions = selector.apply(lowered)
+    return tuned(lowered(graph, selector.target), selector)
+
+
+def lowered(graph: fx.Graph, target: Target) -> Program[LoweredStep]:
+    return verify(lower(graph, target, torch.are_deterministic_algorithms_enabled()), "lowering")
+
+
+def tuned(program: Program[LoweredStep], selector: Selector) -> Generated:
+    """The stages that are run again for each range of sizes."""
+    expanded, decisions = selector.apply(program)
     scheduled = schedule(expanded, selector.target)
     plan = emit(scheduled, selector.target, decisions)
     chosen: dict[Source, frozenset[Tiling]] = defaultdict(frozenset)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     )
     from fxpasses.executable.target import Target
     from fxpasses.partition import Plan, Rule, apply_partition_pass
+    from fxpasses.runtime.warming import warm_up
     from fxpasses.viz import render, to_dot
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "render",
     "stats",
     "to_dot",
+    "warm_up",
 ]
 
 # Each name is imported on first use, so that `fxpasses --help` does not wait for torch.
@@ -76,6 +78,7 @@ _HOMES = {
     ),
     "partition": ("Plan", "Rule", "apply_partition_pass"),
     "compiler.report": ("Report",),
+    "runtime.warming": ("warm_up",),
     "viz": ("render", "to_dot"),
 }
 

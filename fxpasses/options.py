@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +37,10 @@ class Options:
     dump_dir: Path | None = None
     max_recordings: int = RunOptions.max_recordings
     max_recording_bytes: int = RunOptions.max_recording_bytes
+    capture_sizes: tuple[int, ...] | None = None
 
-    @property
-    def for_running(self) -> RunOptions:
-        return RunOptions(self.capture, self.max_recordings, self.max_recording_bytes)
+    def for_running(self, conditions: tuple[Callable[[], Any], ...] = ()) -> RunOptions:
+        return RunOptions(self.capture, self.max_recordings, self.max_recording_bytes, self.capture_sizes, conditions)
 
 
 def parse_options(given: Any, mode: str | None, defaults: Mapping[str, Any]) -> Options:
@@ -78,8 +79,13 @@ def _checked(key: str, value: Any) -> Any:
         raise wrong("a whole number that is not negative")
     if key == "split_ops" and isinstance(value, int | float | bytes | Mapping):
         raise wrong('a list of op names, such as ["mylib::attention"]')
-    if key == "split_ops" and isinstance(value, Iterator):
-        return _READ.setdefault(id(value), (value, list(value)))[1]
+    if key in ("split_ops", "capture_sizes") and isinstance(value, Iterator):
+        value = _READ.setdefault(id(value), (value, list(value)))[1]
+    if key == "capture_sizes" and value is not None:
+        sizes = list(value) if isinstance(value, list | tuple | set | frozenset | range) else []
+        if not sizes or not all(isinstance(n, Integral) and not isinstance(n, bool) and int(n) > 0 for n in sizes):
+            raise wrong("a list of one or more whole numbers above 0, such as [8, 32, 128]")
+        return tuple(sorted(set(map(int, sizes))))
     if key in ("lookup_table", "dump_dir") and value is not None:
         if not isinstance(value, str | os.PathLike) or not os.fspath(value):
             raise wrong("a path")

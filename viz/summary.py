@@ -149,6 +149,12 @@ def _notes(graphs: Sequence[DrawnGraph]) -> list[str]:
     notes += [f"Not checked: {check}" for plan in plans for check in plan.unchecked]
     # A backward graph, or one side of a graph break, rightly lacks an op that another graph calls.
     notes += [f"{op} is named but never called." for op in plans[0].unused if all(op in p.unused for p in plans)]
+    exact = Counter(op for graph in graphs for code in graph.code.values() for op in code.exact)
+    notes += [
+        f"{op} cannot run on padded rows, so it makes {plural(count, 'partition')} need a recording for each size. "
+        "As a cut, it would let the rest replay by range."
+        for op, count in exact.items()
+    ]
     if (pieces := sum(graph.kind != "backward" for graph in graphs)) > 1:
         notes.append(f"Dynamo traced the call as {pieces} graphs. With fullgraph=True it says where it broke, and why.")
     return list(dict.fromkeys(notes))

@@ -99,9 +99,10 @@ class _BodyWriter:
             if count == 1:
                 self.out.declare(dim, None)
                 continue
-            mine = program if dim is self.tiled.dims[0] else f"{program} % {self.out.size(count)}"
+            mine = program
+            if dim is not self.tiled.dims[0]:
+                mine, program = (f"{program} {op} {self.out.size(count)}" for op in ("%", "//"))
             self.out.declare(dim, mine if dim.block == 1 else f"{mine} * {dim.block}")
-            program = f"{program} // {self.out.size(count)}"
 
     def row(self, axis: Axis) -> Dim:
         whole = power_of_two(hint(axis.extent))

@@ -32,7 +32,8 @@ def write_launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target
     ops = tuple(dict.fromkeys(op for tiled in group for op in tiled.kernel.ops))
     tiling = group[0].tiling
     template, stages = (tiling.template, tiling.stages) if tiling else (None, 1)
-    code = "\n\n".join([*helpers, _function("@NAME@", entry, ["pid = tl.program_id(0).to(INDEX)"])])
+    entry = _reading_sizes(entry, programs_of(group), target)
+    code = "\n\n".join([*helpers, _function("@NAME@", entry)])
     name = _name(template, ops, f"{code}{group[0].warps}{stages}{entry.parameters}")
     header = [*textwrap.wrap(", ".join(ops), 110, initial_indent="# ", subsequent_indent="# ")]
     header += [
@@ -52,11 +53,31 @@ def write_launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target
     return source, entry.arguments
 
 
-def _function(name: str, body: Body, first_lines: Sequence[str] = (), first_parameters: Sequence[str] = ()) -> str:
+def programs_of(group: Sequence[Tiled]) -> Size:
+    return normal(sum(tiled.programs for tiled in group))
+
+
+def _reading_sizes(body: Body, programs: Size, target: Target) -> Body:
+    """The entry loads each symbolic number from a cell in memory, and may be launched with programs to spare."""
+    lines, parameters, arguments = ["pid = tl.program_id(0).to(INDEX)"], [], body.arguments
+    declared = body.parameters
+    if type(programs) is not int:
+        declared, arguments = (*declared, ("programs", "index")), (*arguments, programs)
+    for name, kind in declared:
+        if kind[0] != "*":
+            lines.append(f"{name} = tl.load({name}_cell){'.to(INDEX)' * (kind == 'index')}")
+            name, kind = f"{name}_cell", "*fp64" if kind == "fp64" else "*i64"
+        parameters.append((name, kind))
+    if type(programs) is not int:
+        # If no program waited for the kernel before, then neither would the kernel after.
+        waiting = [f"{INDENT}if pid == 0:", f"{INDENT * 2}gdc_wait()"] * target.dependent_launch
+        lines += ["if pid >= programs:", *waiting, f"{INDENT}return"]
+    return Body((*lines, *body.lines), tuple(parameters), arguments)
+
+
+def _function(name: str, body: Body, first_parameters: Sequence[str] = ()) -> str:
     parameters = ", ".join([*first_parameters, *(name for name, _ in body.parameters), "INDEX: tl.constexpr"])
-    return f"@triton.jit\ndef {name}({parameters}):\n" + "".join(
-        f"{INDENT}{line}\n" for line in (*first_lines, *body.lines)
-    )
+    return f"@triton.jit\ndef {name}({parameters}):\n" + "".join(f"{INDENT}{line}\n" for line in body.lines)
 
 
 def _dispatch(bodies: Sequence[Body], programs: Sequence[Size]) -> tuple[list[str], Body]:

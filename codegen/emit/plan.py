@@ -10,8 +10,9 @@ import sympy
 
 from fxpasses.codegen.emit.body import can_load_early
 from fxpasses.codegen.emit.expressions import Pointer
-from fxpasses.codegen.emit.launches import reach_of, write_launch
+from fxpasses.codegen.emit.launches import programs_of, reach_of, write_launch
 from fxpasses.codegen.ir.buffers import Buffer, span
+from fxpasses.codegen.ir.padding import exact_symbols
 from fxpasses.codegen.ir.program import Call, Program, ScheduledStep, Tiled, View, predecessors
 from fxpasses.codegen.ir.sizes import as_number, normal, traced_values
 from fxpasses.executable.layouts import Layout
@@ -25,21 +26,20 @@ def emit(program: Program[ScheduledStep], target: Target, decisions: tuple[Decis
     written = frozenset().union(*(step.writes for step in program.steps))
     unchanging = {view.buffer.storage for view in program.inputs if isinstance(view, View)} - written
     writer = _PlanWriter()
-    inputs = writer.plain(program.inputs)
+    inputs, outputs = writer.plain((program.inputs, program.outputs))  # first, so that every range numbers them alike
     steps = [
         writer.call(step, tuple(sorted(after)))
         if isinstance(step, Call)
         else writer.launch(step.members, unchanging if i else frozenset(), target, tuple(sorted(after)))
         for i, (step, after) in enumerate(zip(program.steps, predecessors(program.steps), strict=True))
     ]
-    outputs = writer.plain(program.outputs)
-    return LaunchPlan(writer.specs(program.outputs, written), inputs, outputs, tuple(steps), writer.traced, decisions)
+    return LaunchPlan(writer.specs(program.outputs, written), inputs, outputs, tuple(steps), writer.hints, decisions)
 
 
 class _PlanWriter:
     def __init__(self) -> None:
         self.positions: dict[Buffer, int] = {}
-        self.traced: dict[str, int] = {}
+        self.hints: dict[str, int] = {}
 
     def plain(self, nest: Any) -> Any:
         return map_leaves(self._item, nest)
@@ -50,7 +50,7 @@ class _PlanWriter:
         if isinstance(value, View):
             return TensorRef(self._position(value.buffer), self._layout(value))
         if isinstance(value, sympy.Basic):
-            self.traced |= traced_values(value)
+            self.hints |= traced_values(value)
         return literal(as_number(value))
 
     def _position(self, buffer: Buffer) -> int:
@@ -68,15 +68,14 @@ class _PlanWriter:
             Address(self._position(arg.buffer), arg.offset) if isinstance(arg, Pointer) else self._item(arg)
             for arg in arguments
         )
-        programs, reach = self.plain((normal(sum(tiled.programs for tiled in group)), reach_of(group)))
+        programs, reach = self.plain((programs_of(group), reach_of(group)))
         early = bool(unchanging) and any(map(can_load_early, group))
         return KernelLaunch(source, programs, args, reach, target.dependent_launch, early, after)
 
     def call(self, call: Call, after: tuple[int, ...]) -> LibraryCall:
         args, kwargs, results = self.plain((call.args, call.kwargs, call.results))
-        return LibraryCall(
-            callee_of(call.target), args, kwargs, results, bool(call.mutates), call.opaque, call.random, after
-        )
+        facts = bool(call.mutates), call.opaque, call.random, exact_symbols(call)
+        return LibraryCall(callee_of(call.target), args, kwargs, results, *facts, call.site, after)
 
     def specs(self, outputs: Sequence[Any], written: Set[Buffer]) -> tuple[BufferSpec, ...]:
         first_views = {view.buffer: view for view in reversed(outputs) if isinstance(view, View)}

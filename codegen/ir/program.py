@@ -130,6 +130,7 @@ class Call:
     mutates: tuple[Buffer, ...] = ()
     opaque: bool = False  # not one of ATen's own ops, so that it may do anything
     random: bool = False
+    site: str = ""  # the node that it came from
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:

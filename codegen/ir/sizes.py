@@ -25,16 +25,18 @@ _WITH_HINT = re.compile(rf"(\w+){_HINT_MARK}(minus)?\d+")
 def size_of(value: Any) -> Size:
     """Converts a number or one of torch's symbolic numbers.
 
-    A symbol's name ends in the value it had when traced, so that heuristics need no table of hints.
+    A symbol's name ends in its hint, at first the value that it had when traced, so
+    that heuristics need no table of hints.
     """
     if not is_symbolic(value):
         return value
     expression, hints = expression_and_hints(value)
-    renamed = {
-        symbol: sympy.Symbol(f"{symbol.name}{_HINT_MARK}{traced}".replace("-", "minus"), **symbol.assumptions0)
-        for symbol, traced in hints.items()
-    }
+    renamed = {symbol: hinted(symbol.name, traced, symbol.assumptions0) for symbol, traced in hints.items()}
     return normal(expression.xreplace(renamed))
+
+
+def hinted(name: str, value: int, assumptions: Mapping[str, Any]) -> sympy.Symbol:
+    return sympy.Symbol(f"{name}{_HINT_MARK}{value}".replace("-", "minus"), **assumptions)
 
 
 def distance_of(value: Any, sizes: Sequence[Size]) -> Size:
@@ -68,7 +70,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def hint(size: Size) -> int:
-    """The value that the size had when it was traced. Only speed may depend on it."""
+    """The value that the size had when it was traced or, after lowering, the one that code is being tuned for."""
     return size if type(size) is int else int(evaluate(size, TRACED))
 
 
@@ -79,7 +81,7 @@ class _Traced(dict[str, int]):
         return int(name.rpartition(_HINT_MARK)[2].replace("minus", "-"))
 
 
-TRACED: Mapping[str, int] = _Traced()  # every symbol's value when it was traced
+TRACED: Mapping[str, int] = _Traced()  # every symbol's hint
 
 
 def evaluate(size: Any, symbols: Mapping[str, int]) -> Any:
@@ -104,9 +106,13 @@ def _short_formula(size: sympy.Basic) -> Formula:
 
 @lru_cache(maxsize=1 << 14)
 def traced_values(size: Any) -> Mapping[str, int]:
-    """The symbols of `as_number(size)`, each with its value when it was traced. A jagged size has none."""
+    """The symbols of `as_number(size)`, each with its hint. A jagged size has none."""
     names = sorted(str(symbol) for symbol in size.free_symbols) if isinstance(size, sympy.Basic) else ()
     return {found[1]: TRACED[name] for name in names if (found := _WITH_HINT.fullmatch(name))}
+
+
+def symbols_under(sizes: Iterable[Any]) -> frozenset[str]:
+    return frozenset(name for size in sizes if isinstance(size, sympy.Basic) for name in traced_values(size))
 
 
 def show(size: Size) -> str:

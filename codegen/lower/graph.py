@@ -171,7 +171,7 @@ class _Lowering:
         value = map_leaves(result, fake)
         opaque, random = not is_builtin(target), call is not None and call.draws()
         written = tuple(view.buffer for view in mutated)
-        self.builder.steps.append(Call(target, args, kwargs, tuple(allocated), written, opaque, random))
+        self.builder.steps.append(Call(target, args, kwargs, tuple(allocated), written, opaque, random, node.name))
         return value
 
     def finish(self, outputs: list[Any]) -> tuple[Any, ...]:

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from fxpasses.codegen.ir.index import Axis, Index
 from fxpasses.codegen.ir.program import Dim, Kernel, Tiled
-from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, power_of_two, product
+from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two, product
 from fxpasses.codegen.ir.values import Substitution
 from fxpasses.codegen.schedule.axes import joined, product_axes, reduces_columns
 from fxpasses.executable.target import Target
 
 _IN_REGISTERS = 1 << 14  # the longest row that one program holds whole
-_SYMBOLIC_AT_LEAST = 256  # the traced size is often a warm-up's, far below the real ones
+_SYMBOLIC_AT_LEAST = 256  # of a row's length, so that one kernel serves all short rows
 
 Group = tuple[str, Sequence[Axis], int, int | None]  # a name, the axes that it joins, its block and its place
 
@@ -39,15 +39,15 @@ def _flattened(kernel: Kernel, *groups: Group) -> tuple[Kernel, tuple[Dim, ...]]
     return kernel.map(Substitution(mapping), [dim.axis for dim in dims]), tuple(dims)
 
 
-def _expected(size: Size) -> int:
-    return size if type(size) is int else max(hint(size), _SYMBOLIC_AT_LEAST)
+def _length(row: Axis) -> int:
+    return row.extent if type(row.extent) is int else max(hint(row.extent), _SYMBOLIC_AT_LEAST)
 
 
 def _pointwise(kernel: Kernel, target: Target) -> Tiled:
     most = target.elements_per_program
     count = hint(kernel.numel)
-    block = power_of_two(count // target.processors, most // 4, most) if type(kernel.numel) is int else most
-    return Tiled(*_flattened(kernel, ("x", kernel.axes, min(block, power_of_two(_expected(kernel.numel))), 0)), warps=4)
+    block = power_of_two(count // target.processors, most // 4, most)
+    return Tiled(*_flattened(kernel, ("x", kernel.axes, min(block, power_of_two(count)), 0)), warps=4)
 
 
 def _transposing(kernel: Kernel) -> Tiled | None:
@@ -60,7 +60,7 @@ def _transposing(kernel: Kernel) -> Tiled | None:
     x, y = unit[:2]
     side = 64 if hint(kernel.numel) >= 1 << 20 else 32
     others = [axis for axis in kernel.axes if axis not in (x, y)]
-    blocks = [power_of_two(_expected(axis.extent), 8, side) for axis in (y, x)]
+    blocks = [power_of_two(hint(axis.extent), 8, side) for axis in (y, x)]
     return Tiled(
         *_flattened(kernel, ("b", others, 1, None), ("y", [y], blocks[0], 0), ("x", [x], blocks[1], 1)), warps=4
     )
@@ -68,7 +68,7 @@ def _transposing(kernel: Kernel) -> Tiled | None:
 
 def _rows(kernel: Kernel, target: Target) -> Tiled:
     assert kernel.row is not None
-    rows, length = _expected(kernel.numel), _expected(kernel.row.extent)
+    rows, length = hint(kernel.numel), _length(kernel.row)
     live = max(1, sum(kernel.row in load.axes and len(load.axes) > 1 for load in kernel.loads))
     whole = type(kernel.row.extent) is int and length <= _IN_REGISTERS // (1 if live <= 2 else 2)
     row_block = power_of_two(length) if whole else power_of_two(length, 16, 4096)
@@ -94,7 +94,7 @@ def _rows_in_turn(kernel: Kernel, target: Target) -> Tiled:
 
 def _columns(kernel: Kernel, target: Target) -> Tiled:
     assert kernel.row is not None
-    columns, length = _expected(kernel.numel), _expected(kernel.row.extent)
+    columns, length = hint(kernel.numel), _length(kernel.row)
     block = min(power_of_two(columns // target.processors, 8, 64), power_of_two(columns))
     row_block = power_of_two(length, 2, 4 * target.elements_per_program // block)
     warps = power_of_two(block * row_block // (32 * 16), 4, 8)

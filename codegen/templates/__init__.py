@@ -2,7 +2,7 @@
 
 from fxpasses.codegen.templates.choices import Choice, Extras, generate_choices
 from fxpasses.codegen.templates.expansions import TEMPLATES
-from fxpasses.codegen.templates.heuristics import has_custom_heuristics, override_heuristic, register_heuristic
+from fxpasses.codegen.templates.heuristics import Heuristics, override_heuristic, register_heuristic
 from fxpasses.codegen.templates.problem import Problem
 from fxpasses.codegen.templates.selection import Selector
 from fxpasses.codegen.templates.table import Entry, LookupTable
@@ -12,11 +12,11 @@ __all__ = [
     "Choice",
     "Entry",
     "Extras",
+    "Heuristics",
     "LookupTable",
     "Problem",
     "Selector",
     "generate_choices",
-    "has_custom_heuristics",
     "override_heuristic",
     "register_heuristic",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 from fxpasses.codegen.ir.program import ExpandedStep, Product, View
 from fxpasses.codegen.templates.defaults import ranking
 from fxpasses.codegen.templates.expansions import TEMPLATES, expand
-from fxpasses.codegen.templates.heuristics import DeviceHeuristics, heuristic_for
+from fxpasses.codegen.templates.heuristics import Heuristics
 from fxpasses.codegen.templates.problem import Problem
 from fxpasses.errors import TemplateError
 from fxpasses.executable.target import Target
@@ -67,12 +67,13 @@ def generate_choices(
     target: Target,
     templates: Sequence[str] | None = None,
     overrides: Mapping[str, int] | None = None,
-    device: DeviceHeuristics | None = None,
+    heuristics: Heuristics | None = None,
 ) -> Iterator[Choice]:
     """The choices that the heuristics offer, best first. An override applies to the templates that take it."""
+    heuristics = heuristics or Heuristics()
     for template in ranking(problem, target):
         if templates is None or template in templates:
             defaults = TEMPLATES[template].defaults
             forced = {key: value for key, value in (overrides or {}).items() if key in defaults}
-            for parameters in heuristic_for(template, target.device_type, problem.op, device)(problem, target):
+            for parameters in heuristics.find(template, target.device_type, problem.op)(problem, target):
                 yield Choice(template, {**defaults, **parameters, **forced}, product, problem, target)

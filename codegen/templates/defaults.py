@@ -21,6 +21,8 @@ _FEW_ROWS = 32  # up to here the operands swap, so that the weights fill the mat
 _LONG_LOAD = 350_000  # bytes that one program may load before a second kernel is the lesser cost
 _STREAMING_LOAD = 1 << 20  # bytes a program, past which the library is faster on many rows
 _SMALL_OPERANDS = 1 << 23  # bytes
+# Up to this many multiplications, a slower template costs less than a partition that is recorded for each size.
+_WORTH_A_RANGE = 1 << 32
 
 
 def ranking(p: Problem, target: Target) -> list[str]:
@@ -29,14 +31,20 @@ def ranking(p: Problem, target: Target) -> list[str]:
 
 
 def _favourite(p: Problem, target: Target) -> str:
-    if p.symbolic - {"k"}:
-        return "aten"  # one tile cannot suit every size, and the library picks again for each
+    fastest = _fastest(p, target)
+    most = _WORTH_A_RANGE if _uses_matrix_unit(p) and p.aligned else _WORTH_A_RANGE >> 4
+    if fastest != "aten" or p.pads or p.batch * p.m * p.n * p.k > most:
+        return fastest
+    return "decompose_k" if _split(p, target, _one_wave(p, target)) > 1 else "tiled"
+
+
+def _fastest(p: Problem, target: Target) -> str:
     if min(p.m, p.n) == 1 and _rows_are_contiguous(p) and p.batch * max(p.m, p.n) * 2048 >= min(p.k, 1 << 17):
         return "matvec"
     if _is_deep(p):
         return "decompose_k" if p.m * p.n <= (256 * 256 if _uses_matrix_unit(p) else 64 * 64) else "aten"
     work = p.batch * p.m * p.n * p.k
-    if not _uses_matrix_unit(p) or not _is_aligned(p):
+    if not _uses_matrix_unit(p) or not p.aligned:
         return "tiled" if work <= 1 << 22 and p.k <= 512 else "aten"
     tile = _one_wave(p, target)
     if p.m > 64:
@@ -57,12 +65,6 @@ def _uses_matrix_unit(p: Problem) -> bool:
 
 def _rows_are_contiguous(p: Problem) -> bool:
     return (p.a_strides[1] if p.n < p.m else p.b_strides[0]) == 1
-
-
-def _is_aligned(p: Problem) -> bool:
-    """Whether both operands can be loaded 16 bytes at a time."""
-    strides = p.a_strides, p.b_strides
-    return all(min(pair) <= 1 and max(pair) * p.dtype.itemsize % 16 == 0 for pair in strides)
 
 
 def _is_deep(p: Problem) -> bool:

@@ -11,7 +11,7 @@ import torch
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index, constant, coordinates, dense_strides
 from fxpasses.codegen.ir.program import Call, ExpandedStep, Kernel, Product, Store, View, loop_nest
-from fxpasses.codegen.ir.sizes import ceil_div, hint, normal, power_of_two
+from fxpasses.codegen.ir.sizes import ceil_div, normal, power_of_two
 from fxpasses.codegen.ir.sizes import product as size_product
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import TRUE, Dot, Reduce, Value, below, cast, unrolled
@@ -38,7 +38,7 @@ def _finish(product: Product, total: Value, at: list[Index]) -> Value:
     """Scales the sum, adds the bias and rounds, each once."""
     total = total if product.alpha == 1 else total * product.alpha
     if product.bias is not None:
-        own = [constant(0) if hint(size) == 1 else i for i, size in zip(at, product.bias.sizes, strict=True)]
+        own = [constant(0) if size == 1 else i for i, size in zip(at, product.bias.sizes, strict=True)]
         bias = cast(product.bias.load(own), torch.float32)
         total = total + (bias if product.beta == 1 else bias * product.beta)
     return cast(total, product.out.dtype)
@@ -85,7 +85,7 @@ def _decompose_k(product: Product, tiling: Tiling, parameters: Parameters) -> li
     return [_kernel(product, partials, share), _kernel(product, product.out, total)]
 
 
-def _aten(product: Product, tiling: Tiling, parameters: Parameters) -> list[ExpandedStep]:
+def library_call(product: Product) -> Call:
     batched = product.op in ("bmm", "baddbmm")
 
     def plain(view: View, rank: int = 2 + batched) -> View:
@@ -100,7 +100,7 @@ def _aten(product: Product, tiling: Tiling, parameters: Parameters) -> list[Expa
         args = (plain(bias, 1) if bias.sizes[:2] == (1, 1) else plain(bias), *args)
         kwargs |= {"alpha": product.alpha, "beta": product.beta if product.bias else 0}
         op = "baddbmm" if batched else "addmm"
-    return [Call(getattr(torch.ops.aten, op).out, args, kwargs, mutates=(product.out.buffer,))]
+    return Call(getattr(torch.ops.aten, op).out, args, kwargs, mutates=(product.out.buffer,))
 
 
 _TILE = {"block_m": 32, "block_n": 32, "block_k": 64, "warps": 4, "stages": 3, "swap": 0, "prefetch": 0}
@@ -110,7 +110,7 @@ TEMPLATES = {
     "decompose_k": Template({"k_split": 8, **_TILE}, _decompose_k),
     "matvec": Template({"block_n": 4, "block_k": 1024, "warps": 4, "swap": 0, "prefetch": 0}, _whole),
     "tiled": Template(_TILE, _whole),
-    "aten": Template({}, _aten),
+    "aten": Template({}, lambda product, tiling, parameters: [library_call(product)]),
 }
 
 

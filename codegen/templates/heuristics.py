@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from fxpasses.codegen.templates import defaults
 from fxpasses.codegen.templates.expansions import check_parameters
@@ -47,20 +48,27 @@ def override_heuristic(
         _OVERRIDES[:] = [other for other in _OVERRIDES if other is not entry]
 
 
-def heuristic_for(template: str, device_type: str, op: str, device: DeviceHeuristics | None = None) -> Heuristic:
-    """The latest override, else the most specific registration, else the device's own, else the built-in one."""
+@dataclass(frozen=True)
+class Heuristics:
+    """Those in force when it was made. A range of sizes may be compiled long after its graph, and must use the same."""
 
-    def default(problem: Problem, target: Target) -> Iterable[Mapping[str, int]]:
-        own = device(template, problem, target) if device else None
-        return defaults.HEURISTICS[template](problem, target) if own is None else own
+    device: DeviceHeuristics | None = None
+    registered: Mapping[Key, Heuristic] = field(default_factory=lambda: dict(_REGISTERED))
+    overrides: tuple[tuple[Key, Heuristic], ...] = field(default_factory=lambda: tuple(_OVERRIDES))
 
-    keys = [(template, device_type, op), (template, device_type, None), (template, None, op), (template, None, None)]
-    overrides = [heuristic for key, heuristic in _OVERRIDES if key in keys]
-    registered = [_REGISTERED[key] for key in keys if key in _REGISTERED]
-    return [*overrides[::-1], *registered, default][0]
+    def find(self, template: str, device_type: str, op: str) -> Heuristic:
+        """The latest override, else the most specific registration, else the device's own, else the built-in one."""
 
+        def default(problem: Problem, target: Target) -> Iterable[Mapping[str, int]]:
+            own = self.device(template, problem, target) if self.device else None
+            return defaults.HEURISTICS[template](problem, target) if own is None else own
 
-def has_custom_heuristics(device_type: str) -> bool:
-    """Whether a user's function has a say on this device. Code has no cache key."""
-    custom = [*_REGISTERED, *(key for key, _ in _OVERRIDES)]
-    return any(device in (None, device_type) for _, device, _ in custom)
+        keys = [(template, where, what) for where in (device_type, None) for what in (op, None)]
+        overrides = [heuristic for key, heuristic in self.overrides if key in keys]
+        registered = [self.registered[key] for key in keys if key in self.registered]
+        return [*overrides[::-1], *registered, default][0]
+
+    def are_custom(self, device_type: str) -> bool:
+        """Whether a user's function has a say on this device. Code has no cache key."""
+        custom = [*self.registered, *(key for key, _ in self.overrides)]
+        return any(device in (None, device_type) for _, device, _ in custom)

@@ -17,7 +17,7 @@ from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import Indirect, Load
 from fxpasses.codegen.templates.choices import Built, Choice, generate_choices
-from fxpasses.codegen.templates.heuristics import DeviceHeuristics
+from fxpasses.codegen.templates.heuristics import Heuristics
 from fxpasses.codegen.templates.problem import Problem
 from fxpasses.codegen.templates.table import Entry, LookupTable
 from fxpasses.errors import CompileError, LookupTableError, TemplateError
@@ -37,7 +37,7 @@ class Selector:
     templates: Sequence[str] | None = None
     table: LookupTable | None = None
     timer: Timer | None = None
-    device: DeviceHeuristics | None = None
+    heuristics: Heuristics | None = None
     tuned: dict[str, Entry] = field(default_factory=dict)  # so that repeated layers are timed once
     refused: dict[Tiling, str] = field(default_factory=dict)
     pinned: set[Tiling] = field(default_factory=set)  # those that the table asked for
@@ -105,7 +105,7 @@ class Selector:
 
     def _buildable(self, product: Product, problem: Problem) -> Iterator[Built]:
         """The allowed choices that can be built; failing those, any; failing those, the library."""
-        offer = partial(generate_choices, product, problem, self.target, device=self.device)
+        offer = partial(generate_choices, product, problem, self.target, heuristics=self.heuristics)
         for choices in (offer(self.templates), offer(), [Choice("aten", {}, product, problem, self.target)]):
             found = False
             for outcome in map(self._outcome, choices):

@@ -16,6 +16,7 @@ from fxpasses.codegen.templates.expansions import check_parameters
 from fxpasses.errors import LookupTableError, TemplateError
 
 VERSION = 1
+AT = " at "  # in a key, before the values of its symbolic sizes
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class LookupTable:
         self.cards = self._entries(self._document())
 
     def get(self, card: str, key: str) -> Entry | None:
-        return self.cards.get(" ".join(card.split()), {}).get(key)
+        """An entry that gives no values to its symbolic sizes serves every range that has none of its own."""
+        entries = self.cards.get(" ".join(card.split()), {})
+        return entries.get(key) or entries.get(key.partition(AT)[0])
 
     def record(self, card: str, key: str, entry: Entry) -> None:
         """Adds an entry to what the file holds now, which another process may have added to."""

@@ -16,7 +16,7 @@ from fxpasses.compiler.boundary import Boundary
 from fxpasses.compiler.pools import with_pools
 from fxpasses.compiler.signature import Signature, symbols_in, symbols_of
 from fxpasses.executable.definition import Allocation, Executable, Home
-from fxpasses.executable.formulas import Formula, Number, plus
+from fxpasses.executable.formulas import Formula, Number, plus, symbols_used
 from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import Opaque, callee_of, literal, resolve
 from fxpasses.executable.plans import BufferSpec, LaunchPlan, TensorRef
@@ -69,17 +69,18 @@ def assemble(
     for info in (info for partition in cuts.partitions for info in partition.nodes if info.source):
         lines.setdefault(info.op, str(info.source))
     submodules: dict[str, Any] = {name: split.get_submodule(name) for name in plans if verify}
+    has_fallback = boundary.kind == "backward" and plans and not assembly.is_whole
     executable = Executable(
         kind=boundary.kind,
         device=device,
         inputs=signature.inputs(boundary, {value.name for value in cuts.inputs if value.mutated}),
         outputs=signature.outputs(results),
-        symbols=signature.with_keys(assembly.keyed),
+        symbols=signature.with_needs(assembly.needed),
         constants=assembly.constants,
         buffers=assembly.buffers(results),
         stages=tuple(assembly.stages),
         checks=tuple(assembly.checks),
-        fallback=assemble(split, {}, device, boundary) if boundary.kind == "backward" and plans else None,
+        fallback=assemble(split, {}, device, boundary) if has_fallback else None,
         references={name: assemble(module, {}, device, Boundary()) for name, module in submodules.items()},
         lines=lines,
         target=target if plans else None,
@@ -93,11 +94,12 @@ class _Assembly:
     def __init__(self, cuts: Plan, plans: Mapping[str, LaunchPlan], boundary: Boundary) -> None:
         self.partitions = {partition.name: partition for partition in cuts.partitions}
         self.plans, self.boundary = plans, boundary
+        self.is_whole = not all(self.partitions[name].capturable for name in plans)
         self.new_value = itertools.count().__next__
         self.stages: list[Stage] = []
         self.steps: list[HostStep] = []  # of the stage at hand
         self.constants: dict[int, Any] = {}
-        self.keyed: set[str] = set()
+        self.needed: set[str] = set()
         self.made: dict[int, BufferSpec] = {}
         self.views: dict[int, tuple[_Place, int]] = {}  # by the place's identity, since two views may look alike
         self.origins: dict[int, str] = {}  # of the tensors whose layout has not been checked
@@ -148,7 +150,7 @@ class _Assembly:
 
     def partition(self, name: str, module: Any, inputs: Sequence[Any]) -> list[Any]:
         if name in self.plans:
-            self.keyed |= symbols_of(module.graph).keys()
+            self.needed |= symbols_of(module.graph).keys()
             outputs = self.launch(self.plans[name], inputs)
         else:
             if self.partitions[name].capturable:
@@ -173,10 +175,12 @@ class _Assembly:
 
     def launch(self, plan: LaunchPlan, inputs: Sequence[Any]) -> list[Any]:
         places: dict[int, tuple[int, Number]] = {}
+        given: dict[int, tuple[int, Number]] = {}
         for ref, value in zip(plan.inputs, inputs, strict=True):
             if not isinstance(ref, TensorRef):
                 continue
-            places[ref.buffer] = (value.root, value.layout.offset) if isinstance(value, _Place) else (value.index, 0)
+            given[ref.buffer] = (value.root, value.layout.offset) if isinstance(value, _Place) else (value.index, 0)
+            places[ref.buffer] = (self.value_of(value), 0) if self.slides(value) else given[ref.buffer]
             if isinstance(value, ValueRef) and value.index in self.origins:
                 self.steps.append(CheckLayout(value.index, self.origins.pop(value.index), ref.layout))
             if isinstance(value, ValueRef) and value.index in self.unchecked:
@@ -187,7 +191,7 @@ class _Assembly:
             if not isinstance(ref, TensorRef):
                 outputs.append(ref)
             elif ref.buffer in places:
-                root, start = places[ref.buffer]
+                root, start = given.get(ref.buffer) or places[ref.buffer]
                 outputs.append(_Place(root, ref.layout._replace(offset=plus(start, ref.layout.offset))))
             else:
                 root = self.new_value()
@@ -195,6 +199,14 @@ class _Assembly:
                 outputs.append(ValueRef(root) if ref.layout == self.made[root].layout else _Place(root, ref.layout))
         self.steps.append(RunPlan(plan, places))
         return outputs
+
+    def slides(self, value: Any) -> bool:
+        """Whether it is a place that moves with the sizes. It is passed as a view, which recordings follow.
+
+        In a whole form no view can be taken of our own roots, since one graph both makes and reads them.
+        """
+        moves = isinstance(value, _Place) and bool(symbols_used(value.layout.offset))
+        return moves and not (self.is_whole and value.root in self.made)
 
     def check_shapes(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
@@ -213,7 +225,7 @@ class _Assembly:
             fake = signature.nodes[index].meta.get("val")
             if (traced := signature.type_of(fake)) and traced.device == device:
                 self.checks.append(CheckLayout(index, self.unchecked.pop(index), traced.layout))
-                self.keyed |= symbols_in(fake).keys()
+                self.needed |= symbols_in(fake).keys()
 
     def buffers(self, results: Sequence[int]) -> dict[int, Allocation]:
         roots = {value: place.root for place, value in self.views.values()}

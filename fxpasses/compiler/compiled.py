@@ -3,37 +3,58 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
+from fxpasses.compiler.context import CompileContext
+from fxpasses.compiler.retuning import Retuner
 from fxpasses.errors import NotStorable
 from fxpasses.executable.definition import Executable
 from fxpasses.executable.serial import from_bytes, to_bytes
 from fxpasses.executable.verifier import verify_executable
+from fxpasses.ops.cuts import CutSet
 from fxpasses.partition.plan import Plan
-from fxpasses.runtime.kernels import KernelCache
-from fxpasses.runtime.options import RunOptions
 from fxpasses.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from fxpasses.codegen.ir.freezing import FrozenProgram
 
 
 class CompiledGraph(Runner):
     """It can be called once it has been started. Where ATen runs the partitions, `preview` is what a GPU would run."""
 
-    def __init__(self, executable: Executable, plan: Plan, preview: Executable | None, storable: bool = True) -> None:
-        self.executable, self.plan, self.preview, self.storable = executable, plan, preview, storable
+    def __init__(
+        self,
+        executable: Executable,
+        plan: Plan,
+        programs: Mapping[str, FrozenProgram],
+        preview: Executable | None,
+        storable: bool = True,
+    ) -> None:
+        self.executable, self.plan, self.programs = executable, plan, programs
+        self.preview, self.storable = preview, storable
 
-    def start(self, kernels: KernelCache, options: RunOptions) -> None:
-        super().__init__(self.executable, kernels, options)
+    def start(self, context: CompileContext, cuts: CutSet) -> None:
+        executable = self.executable
+        rules = executable.whole.conditions if executable.whole else ()
+        conditions = [entry.capture_if for entry in cuts.entries if entry.capture_if and entry.name in rules]
+        distinct = tuple(it for i, it in enumerate(conditions) if it not in conditions[:i])
+        source = Retuner(executable, self.programs, context) if self.programs else None
+        super().__init__(executable, context.kernels, context.options.for_running(distinct), source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """torch pickles its own entry for a trace. The Executables go beside that in their serial form."""
         try:
             if not self.storable:
                 raise NotStorable("its settings are not those that its trace is filed under")
-            return _restore, (to_bytes(self.executable), self.plan, self.preview and to_bytes(self.preview))
+            preview = self.preview and to_bytes(self.preview)
+            return _restore, (to_bytes(self.executable), self.plan, self.programs, preview)
         except NotStorable as reason:
             raise pickle.PicklingError(str(reason)) from None
 
 
-def _restore(executable: bytes, plan: Plan, preview: bytes | None) -> CompiledGraph:
+def _restore(
+    executable: bytes, plan: Plan, programs: Mapping[str, FrozenProgram], preview: bytes | None
+) -> CompiledGraph:
     shown = from_bytes(preview, Executable) if preview else None
-    return CompiledGraph(verify_executable(from_bytes(executable, Executable)), plan, shown)
+    return CompiledGraph(verify_executable(from_bytes(executable, Executable)), plan, programs, shown)

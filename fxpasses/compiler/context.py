@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from fxpasses.cache.digests import digest
 from fxpasses.cache.store import DiskStore, open_store
 from fxpasses.codegen.lower import user_decompositions
-from fxpasses.codegen.templates import LookupTable, has_custom_heuristics
+from fxpasses.codegen.templates import Heuristics, LookupTable
 from fxpasses.devices import DeviceBackend, InterpreterBackend, backend_for
 from fxpasses.errors import OptionError
 from fxpasses.executable.target import Target
@@ -30,6 +30,7 @@ class CompileContext:
     runs_kernels: bool
     store: DiskStore | None
     table: LookupTable | None
+    heuristics: Heuristics = field(default_factory=Heuristics)
 
     @classmethod
     def of(cls, device: torch.device, options: Options, watched: bool) -> CompileContext:
@@ -59,7 +60,7 @@ class CompileContext:
     @cached_property
     def code_key(self) -> str | None:
         """For generated programs, or None if a user's heuristic has a say in them."""
-        if has_custom_heuristics(self.device.type):
+        if self.heuristics.are_custom(self.device.type):
             return None
         options, backends = self.options, torch.backends
         precision = [owner.fp32_precision for owner in (backends, backends.cuda.matmul, backends.mkldnn.matmul)]  # type: ignore[attr-defined]

@@ -71,6 +71,7 @@ class Compiler:
         from fxpasses.compiler.assembly import assemble
         from fxpasses.compiler.boundary import boundary_of
         from fxpasses.compiler.generation import PlanGenerator
+        from fxpasses.compiler.whole import capturable_cuts
         from fxpasses.partition import apply_partition_pass
 
         seconds = {} if graph.kind == "backward" else {"trace": time.perf_counter() - self.started}
@@ -80,20 +81,30 @@ class Compiler:
         with _timed(seconds, "partition"):
             split: Any = apply_partition_pass(graph.gm, self.cuts)
         with _timed(seconds, "generate"):
-            generator = PlanGenerator(context, split)
+            records = context.runs_kernels and self.options.capture and not self.options.verify
+            others, conditions = capturable_cuts(split, self.cuts, context.device) if records else (set(), ())
+            generator = PlanGenerator(context, split, others)
             plans = generator.generate()
         with _timed(seconds, "compile"):
             plans = generator.build() if context.runs_kernels else plans
         with _timed(seconds, "generate"):
             boundary = boundary_of(graph, split.plan)
-            executable = assemble(split, plans, context.device, boundary, context.target, self.options.verify)
+            pieces = {name: plan for name, plan in plans.items() if name not in others}
+            executable = assemble(split, pieces, context.device, boundary, context.target, self.options.verify)
+            if others:
+                whole = _with_binaries(
+                    assemble(split, plans, context.device, boundary, context.target), context.kernels
+                )
+                executable = dataclasses.replace(executable, whole=dataclasses.replace(whole, conditions=conditions))
             preview = None
             if plans and not context.runs_kernels:  # they were generated only to be shown
                 executable, preview = assemble(split, {}, context.device, boundary), executable
             executable = verify_executable(_with_binaries(executable, context.kernels))
         # A backward is compiled later, perhaps under other settings than those that its trace is filed under.
-        compiled = CompiledGraph(executable, split.plan, preview, context.trace_key(self.cuts) == self.trace_key)
-        self._start(compiled, context, seconds, from_cache=generator.all_came_from_cache)
+        storable = context.trace_key(self.cuts) == self.trace_key
+        programs = generator.programs if context.runs_kernels else {}
+        compiled = CompiledGraph(executable, split.plan, programs, preview, storable)
+        self._start(compiled, context, seconds, from_cache=generator.builder.all_came_from_cache)
         return compiled
 
     def on_load(self, compiled: CompiledGraph) -> None:
@@ -105,7 +116,7 @@ class Compiler:
         self, compiled: CompiledGraph, context: CompileContext, seconds: dict[str, float], from_cache: bool
     ) -> None:
         with _timed(seconds, "compile"):
-            compiled.start(context.kernels, self.options.for_running)
+            compiled.start(context, self.cuts)
         if context.store is not None:
             COUNTERS.cache_hits += from_cache
             COUNTERS.cache_misses += not from_cache

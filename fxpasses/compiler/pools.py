@@ -10,7 +10,7 @@ from fxpasses.executable.formulas import value_at
 
 def with_pools(executable: Executable) -> Executable:
     """A shared root takes the smallest free pool that would hold it at the traced sizes, else a new one."""
-    traced = {name: value for plan in executable.plans for name, value in plan.traced.items()}
+    traced = {name: value for plan in executable.plans for name, value in plan.hints.items()}
     buffers = dict(executable.buffers)
     sizes: list[int] = []
     busy_until: dict[int, int] = {}

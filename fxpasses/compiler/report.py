@@ -16,7 +16,7 @@ from fxpasses.executable.plans import KernelLaunch, LaunchPlan, TensorRef
 from fxpasses.executable.stages import RunPlan
 from fxpasses.executable.text import plan_text
 from fxpasses.partition.plan import Plan
-from fxpasses.runtime.replay import staged_at_first
+from fxpasses.runtime.sizing import staged_at_first
 from fxpasses.viz.graphs import distinct_kernels, read_graphs
 from fxpasses.viz.summary import as_text, headline, summarize
 
@@ -98,13 +98,13 @@ def describe(executable: Executable, plan: Plan) -> dict[str, PartitionCode]:
     for stage in executable.stages:
         if isinstance(run := stage.steps[-1], RunPlan):
             partition, launches = partitions[stage.name], run.plan
-            staged = staged_at_first(executable, run, launches.traced)
+            nbytes = [value_at(buffer.nbytes, launches.hints) for buffer in launches.buffers]
+            staged = staged_at_first(executable, run, nbytes.__getitem__)
             values = zip((*partition.inputs, *partition.outputs), (*launches.inputs, *launches.outputs), strict=True)
             names = {ref.buffer: value.name for value, ref in reversed(list(values)) if isinstance(ref, TensorRef)}
-            copied = {
-                name: value_at(launches.buffers[b].nbytes, launches.traced) for b, name in names.items() if b in staged
-            }
-            described[stage.name] = dataclasses.replace(shared[launches], copied=copied)
+            copied = {name: nbytes[b] for b, name in names.items() if b in staged}
+            exact = tuple(dict.fromkeys(call.name for call in run.exact_calls))
+            described[stage.name] = dataclasses.replace(shared[launches], copied=copied, exact=exact)
     return described
 
 

@@ -37,10 +37,10 @@ class Signature:
                         example = None if has_unbacked_symbols(number) else traced
                         self.symbols[name] = Symbol(name, i, read, dim, *bounds_of(number), example, False)
 
-    def with_keys(self, keyed: Set[str]) -> tuple[Symbol, ...]:
-        if missing := keyed - self.symbols.keys():
+    def with_needs(self, needed: Set[str]) -> tuple[Symbol, ...]:
+        if missing := needed - self.symbols.keys():
             raise CompileError(f"no input of the graph gives the value of {', '.join(sorted(missing))}")
-        return tuple(dataclasses.replace(symbol, keyed=name in keyed) for name, symbol in self.symbols.items())
+        return tuple(dataclasses.replace(symbol, needed=name in needed) for name, symbol in self.symbols.items())
 
     def inputs(self, boundary: Boundary, written: Set[str]) -> tuple[Input, ...]:
         def described(i: int, node: fx.Node) -> Input:

@@ -51,7 +51,7 @@ def time_candidates(
             outputs = [torch.zeros(hint(v.buffer.numel), dtype=v.dtype, device=kernels.device) for v in trial.outputs]
             buffers = [ref.buffer for ref in (*plan.inputs, *plan.outputs) if isinstance(ref, TensorRef)]
             memories = [{b: (t, 0) for b, t in zip(buffers, given + outputs, strict=True)} for given in inputs]
-            sized = SizedPlan(plan, plan.traced, kernels)
+            sized = SizedPlan(plan, plan.hints, kernels)
             if ok:
                 sized.run(dict(memories[0]))
                 results = [output.double().nan_to_num(0, 0, 0) for output in outputs]
@@ -89,11 +89,12 @@ def _seconds(sized: SizedPlan, memories: Sequence[Memory]) -> float:
     backend, device = sized.kernels.backend, sized.kernels.device
     stream = backend.stream(device)
     arena = torch.empty(sized.scratch.nbytes, dtype=torch.uint8, device=device)
+    table = sized.new_table(stream)
     last: list[Any] = []
     runs = list(memories) * (-(-8 // len(memories)) if len(memories) > 1 else 1)
     with backend.record(device, stream, backend.memory_pool(device, stream, 0), sized.plan.calls) as recorder:
         for memory in runs:
-            last = Recording(sized, {}, (), set(), set()).write(recorder, memory, (arena, 0), last)
+            last = Recording(sized, table, {}, (), set(), set()).write(recorder, memory, (arena, 0), last)
         graph = recorder.finish()
     COUNTERS.candidates_timed += 1
     return backend.seconds(graph, device) / len(runs)

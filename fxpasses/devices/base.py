@@ -59,6 +59,8 @@ class DeviceBackend:
     config: Any = None  # a dataclass or a torch config module; its values enter the cache key
     option_defaults: Mapping[str, Any] = MappingProxyType({})
     records_graphs = False
+    # Optional, for `warm_up`: a method like `record`, whose recorder runs none of the work until the graph is launched.
+    record_ahead: Any = None
 
     def target(self, device: torch.device) -> Target | None:
         """The properties that kernels are generated for, or None to run partitions with ATen."""

@@ -45,10 +45,22 @@ class InterpreterBackend(DeviceBackend):
     ) -> AbstractContextManager[Recorder]:
         return nullcontext(_HostGraph(device))
 
+    def record_ahead(
+        self, device: torch.device, stream: Any, pool: Any, calls: Sequence[Any]
+    ) -> AbstractContextManager[Recorder]:
+        return nullcontext(_HostGraph(device, runs=False))
+
     def seconds(self, graph: Graph, device: torch.device) -> float:
         start = time.perf_counter()
         graph.launch()
         return time.perf_counter() - start
+
+
+def _blank(value: Any) -> Any:
+    """Only by making a call can its results be had. So one that must have no effect is made on tensors of zeros."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.new_zeros(value.untyped_storage().nbytes() // value.itemsize).as_strided(value.shape, value.stride())
 
 
 class _HostGraph:
@@ -57,8 +69,8 @@ class _HostGraph:
     It runs the latest step that is ready first, so that a missing dependency gives a wrong result.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, runs: bool = True) -> None:
+        self.device, self.runs = device, runs
         self.steps: list[Callable[[], Any]] = []
         self.waits: list[set[int]] = []
         self.owned: list[torch.Tensor] = []
@@ -76,7 +88,8 @@ class _HostGraph:
     def kernel(self, task: KernelTask, after: Sequence[Any]) -> Any:
         handle = self._add(lambda: None, after)
         self.update(handle, task)
-        self.steps[handle]()
+        if self.runs:
+            self.steps[handle]()
         return handle
 
     def update(self, handle: Any, task: KernelTask) -> None:
@@ -84,7 +97,8 @@ class _HostGraph:
         self.steps[handle] = lambda: frozen.function(frozen.programs, frozen.arguments)
 
     def call(self, function: Callable[..., Any], arguments: Any, after: Sequence[Any]) -> tuple[Any, Any]:
-        results = function(*arguments)
+        with torch.random.fork_rng([], enabled=not self.runs):
+            results = function(*(arguments if self.runs else map_leaves(_blank, arguments)))
         borrowed = map_leaves(lambda x: borrow(x) if isinstance(x, torch.Tensor) else x, arguments)
 
         def again() -> None:

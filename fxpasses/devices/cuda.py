@@ -93,6 +93,11 @@ class CudaBackend(DeviceBackend):
     ) -> AbstractContextManager[Recorder]:
         return cuda_graphs.record(device, stream, pool, calls)
 
+    def record_ahead(
+        self, device: torch.device, stream: Any, pool: Any, calls: Sequence[Any]
+    ) -> AbstractContextManager[Recorder]:
+        return cuda_graphs.record(device, stream, pool, calls, runs=False)
+
     def seconds(self, graph: Graph, device: torch.device) -> float:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
         graph.launch()

@@ -62,7 +62,9 @@ def _settle_blas_workspace(device: torch.device, pool: CudaPool) -> None:
 
 
 class CudaGraph:
-    def __init__(self, instance: int, launch: Callable[[], object], pool: CudaPool, owner: object = None) -> None:
+    def __init__(
+        self, instance: int, launch: Callable[[], object], pool: CudaPool | None, owner: object = None
+    ) -> None:
         self.instance, self.launch, self.pool, self.owner = instance, launch, pool, owner
         self.updaters: dict[int, Callable[[], None]] = {}
 
@@ -80,10 +82,10 @@ class _Recorder:
     """
 
     def __init__(
-        self, device: torch.device, stream: int, pool: CudaPool, calls: Sequence[Any], contexts: ExitStack
+        self, device: torch.device, stream: int, pool: CudaPool, calls: Sequence[Any], runs: bool, contexts: ExitStack
     ) -> None:
         self.device, self.caller, self.pool, self.contexts = device, stream, pool, contexts
-        self.stream = raw_cuda_stream(device.index)
+        self.stream, self.runs, self.allocates = raw_cuda_stream(device.index), runs, bool(calls)
         self.may_draw = any(call.random or call.opaque for call in calls)
         through_torch = self.may_draw or (calls and allocator_must_know_of_captures())
         self.torch_graph = torch.cuda.CUDAGraph(keep_graph=True) if through_torch else None
@@ -139,11 +141,11 @@ class _Recorder:
             graph = CudaGraph(instance, self.torch_graph.replay, self.pool)  # which advances the generator
         else:
             launch = cuda_driver.launcher(instance, self.caller, str(torch.version.cuda))
-            graph = CudaGraph(instance, launch, self.pool, self.torch_graph)
+            graph = CudaGraph(instance, launch, self.pool if self.allocates else None, self.torch_graph)
         if self.torch_graph is None:
             weakref.finalize(graph, cuda_driver.destroy, captured, instance).atexit = False
         self.contexts.close()
-        if status := graph.launch():
+        if self.runs and (status := graph.launch()):
             raise DeviceError(f"the first launch of a graph failed with CUDA error {status}")
         return graph
 
@@ -168,7 +170,9 @@ class _Recorder:
 
 
 @contextmanager
-def record(device: torch.device, stream: int, pool: CudaPool, calls: Sequence[Any]) -> Iterator[_Recorder]:
+def record(
+    device: torch.device, stream: int, pool: CudaPool, calls: Sequence[Any], runs: bool = True
+) -> Iterator[_Recorder]:
     with _ONE_CAPTURE, ExitStack() as contexts:
         side, lasting = _capture_stream(device.index, stream)
         if calls:  # both the workspace and torch's generator do a little real work on the side stream
@@ -181,7 +185,7 @@ def record(device: torch.device, stream: int, pool: CudaPool, calls: Sequence[An
         if gc.isenabled():  # collecting an old graph would break this capture
             contexts.callback(gc.enable)
             gc.disable()
-        recorder = _Recorder(device, stream, pool, calls, contexts)
+        recorder = _Recorder(device, stream, pool, calls, runs, contexts)
         try:
             recorder.begin()
             if calls and pool.reserve:  # one block, freed at once, which the graphs of every size cut their own from

@@ -125,3 +125,4 @@ class PartitionCode:
     products: tuple[ProductInfo, ...]
     listing: str  # the launch plan, as readable text
     copied: Mapping[str, int] = field(default_factory=dict)  # bytes a replay copies, by input or output name
+    exact: tuple[str, ...] = ()  # the ops that make it need a recording for each size, and not one for a range

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
 
-from fxpasses.executable.formulas import Number
+from fxpasses.executable.formulas import Number, symbols_used
 from fxpasses.executable.kernels import Binary, Source, Variant
 from fxpasses.executable.layouts import Layout
 from fxpasses.executable.plans import LaunchPlan
@@ -30,7 +30,7 @@ class Symbol:
     low: int | None  # None is no bound
     high: int | None
     traced: int | None  # None if the forward read it from data
-    keyed: bool  # launches or checks depend on it, so each of its values has recordings of its own
+    needed: bool  # launches or checks depend on it, so it is read on every call
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,23 @@ class Executable:
     # captured stage's by its name.
     fallback: Executable | None = None
     references: Mapping[str, Executable] = field(default_factory=dict)
+    whole: Executable | None = None  # the same work, with launch plans in the place of the cuts that may be captured
+    conditions: tuple[str, ...] = ()  # of a whole form: the rules whose `capture_if` must all say yes
     lines: Mapping[str, str] = field(default_factory=dict)  # the user's first line for each op, in the graph's order
     target: Target | None = None  # None if there are no kernels
     binaries: Mapping[tuple[str, Variant], Binary] = field(default_factory=dict)  # by the kernel's name
     toolchain: str = ""  # a hash of all that built the binaries. Under another, they are built again.
+
+    def with_plans(self, plans: Mapping[str, LaunchPlan]) -> Executable:
+        """The variant in which the stages of these names run other plans of the same programs."""
+
+        def changed(stage: Stage) -> Stage:
+            *others, run = stage.steps
+            if not isinstance(run, RunPlan) or stage.name not in plans:
+                return stage
+            return replace(stage, steps=(*others, RunPlan(plans[stage.name], run.places)))
+
+        return replace(self, stages=tuple(map(changed, self.stages)), binaries={})
 
     @cached_property
     def steps(self) -> tuple[HostStep, ...]:
@@ -113,8 +126,8 @@ class Executable:
         return tuple(dict.fromkeys(launch.source for plan in self.plans for launch in plan.launches))
 
     @cached_property
-    def key_symbols(self) -> tuple[Symbol, ...]:
-        return tuple(symbol for symbol in self.symbols if symbol.keyed)
+    def needed_symbols(self) -> tuple[Symbol, ...]:
+        return tuple(symbol for symbol in self.symbols if symbol.needed)
 
     @cached_property
     def roots(self) -> dict[int, int]:
@@ -135,7 +148,8 @@ class Executable:
         found = {root: (it.pool, it.layout) for root, it in self.buffers.items() if it.pool is not None}
         for step in self.steps:
             if isinstance(step, MakeView) and step.root in found and self.buffers[step.root].home != "gradient":
-                found[step.value] = found[step.root][0], step.layout
+                if not symbols_used(step.layout.offset):  # a ready-made tensor has one address at all sizes
+                    found[step.value] = found[step.root][0], step.layout
         return found
 
     @cached_property

@@ -14,6 +14,7 @@ import torch
 
 from fxpasses.compat.operators import SYMBOLIC_MATH
 from fxpasses.errors import FormatError
+from fxpasses.ops.nests import leaves
 
 Symbols = Mapping[str, int]
 _Evaluator = Callable[[Symbols], Any]
@@ -64,6 +65,11 @@ Number: TypeAlias = int | Formula
 def value_at(number: Any, symbols: Symbols) -> Any:
     """A formula's value. Anything else is returned as it is."""
     return _parsed(number.text)[0](symbols) if type(number) is Formula else number
+
+
+def symbols_used(data: Any) -> frozenset[str]:
+    """By the formulas anywhere in a nest."""
+    return frozenset(name for leaf in leaves(data) if type(leaf) is Formula for name in leaf.symbols)
 
 
 def plus(first: Number, second: Number) -> Number:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from fxpasses.executable.formulas import Number
+from fxpasses.executable.formulas import Number, symbols_used
 from fxpasses.executable.kernels import Source
 from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import Callee, name_of
@@ -15,6 +15,7 @@ from fxpasses.ops.nests import leaves
 
 # The caller provides inputs, outputs and scratch. A library call allocates its results.
 Role = Literal["input", "output", "scratch", "result"]
+Cell = tuple[Number, bool]  # a number that kernels load, and whether they load it as a float
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,16 @@ class TensorRef:
 @dataclass(frozen=True)
 class Address:
     buffer: int
-    offset: int = 0  # in bytes, a multiple of 16
+    offset: Number = 0  # in bytes
 
 
 @dataclass(frozen=True, eq=False)
 class KernelLaunch:
+    """An argument that is a number reaches the kernel as a pointer to a cell that holds it."""
+
     source: Source
-    programs: Number
-    args: tuple[Address | Number | float, ...]
+    programs: Number  # if symbolic, any more than these return at once
+    args: tuple[Address | Number, ...]
     reach: tuple[Number, ...]  # bounds on its indices, which say whether 32 bits are enough
     waits: bool  # it waits by itself for the kernel before it, and so may be started early
     loads_early: bool  # it may read the plan's inputs before it waits
@@ -56,6 +59,12 @@ class KernelLaunch:
     def buffers(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys(arg.buffer for arg in self.args if isinstance(arg, Address)))
 
+    @cached_property
+    def cells(self) -> dict[int, Cell]:
+        """By the argument's position."""
+        arguments = enumerate(zip(self.args, self.source.signature, strict=True))
+        return {i: (arg, kind == "*fp64") for i, (arg, kind) in arguments if not isinstance(arg, Address)}
+
 
 @dataclass(frozen=True, eq=False)
 class LibraryCall:
@@ -68,6 +77,8 @@ class LibraryCall:
     mutates: bool
     opaque: bool  # not one of ATen's own ops, so that it may do anything
     random: bool
+    exact: frozenset[str]  # the symbols that it needs as they are. The others count rows, which may be padded.
+    site: str  # tells it from other calls of the op, and is the same in every range of sizes
     after: tuple[int, ...]
 
     @property
@@ -102,7 +113,7 @@ class LaunchPlan:
     inputs: tuple[TensorRef | Number | float | None, ...]
     outputs: tuple[Any, ...]  # TensorRefs and literals
     steps: tuple[KernelLaunch | LibraryCall, ...]
-    traced: Mapping[str, int]  # the value that each of its symbols had when it was traced
+    hints: Mapping[str, int]  # the value of each symbol that it was tuned for. It is right at any other.
     decisions: tuple[Decision, ...] = ()
 
     @cached_property
@@ -112,6 +123,22 @@ class LaunchPlan:
     @cached_property
     def calls(self) -> tuple[LibraryCall, ...]:
         return tuple(step for step in self.steps if isinstance(step, LibraryCall))
+
+    @cached_property
+    def cells(self) -> tuple[Cell, ...]:
+        return tuple(dict.fromkeys(cell for launch in self.launches for cell in launch.cells.values()))
+
+    @cached_property
+    def exact(self) -> frozenset[str]:
+        """A recording serves only one value of each of these symbols."""
+        offsets = [arg.offset for launch in self.launches for arg in launch.args if isinstance(arg, Address)]
+        return symbols_used(offsets).union(*(call.exact for call in self.calls))
+
+    @cached_property
+    def padded(self) -> tuple[TensorRef, ...]:
+        """The tensors that a recording hands to library calls with more rows than they have."""
+        tensors = (tensor for call in self.calls for tensor in call.tensors)
+        return tuple(tensor for tensor in tensors if symbols_used(tensor.layout.sizes) - self.exact)
 
     @cached_property
     def users(self) -> dict[int, list[int]]:

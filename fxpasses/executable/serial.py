@@ -23,7 +23,7 @@ from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import TORCH_CONSTANTS, Opaque
 from fxpasses.executable.target import Target
 
-VERSION = 1
+VERSION = 2
 
 T = TypeVar("T")
 

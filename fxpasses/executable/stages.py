@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from fxpasses.executable.formulas import Number
+from fxpasses.executable.formulas import Number, symbols_used
 from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import Callee
-from fxpasses.executable.plans import LaunchPlan
+from fxpasses.executable.plans import LaunchPlan, LibraryCall
 from fxpasses.ops.nests import leaves
 
 
@@ -100,6 +100,25 @@ class RunPlan:
     def used_roots(self) -> list[int]:
         """Those that the plan reads or writes. The others only pass through, or are only allocated."""
         return list(dict.fromkeys(root for buffer, (root, _) in self.places.items() if buffer in self.plan.users))
+
+    @cached_property
+    def exact(self) -> frozenset[str]:
+        """The symbols of which each value needs a recording of its own."""
+        plan = self.plan
+        # A copy with room for padding would not do for an input that is written.
+        fixed = [tensor.layout.sizes for tensor in plan.padded if not plan.library_buffers.get(tensor.buffer, True)]
+        return plan.exact | symbols_used([fixed, [start for _, start in self.places.values()]])
+
+    @property
+    def exact_calls(self) -> list[LibraryCall]:
+        """The library calls that are the cause."""
+        unpadded = (call for call in self.plan.calls if symbols_used([it.layout for it in call.tensors]) & self.exact)
+        return [call for call in self.plan.calls if call.exact] or list(unpadded)
+
+    @cached_property
+    def padded(self) -> set[int]:
+        """The plan's buffers that need room for padding."""
+        return {tensor.buffer for tensor in self.plan.padded if symbols_used(tensor.layout.sizes) - self.exact}
 
     @property
     def made(self) -> list[int]:

@@ -53,6 +53,8 @@ def _lines(executable: Executable) -> Iterator[str]:
     for plan, number in numbers.items():
         yield from _block(f"plan {number}", _plan_lines(plan))
     yield from _block("kernels", _kernels(executable))
+    if executable.whole:
+        yield from _block(f"if {', '.join(executable.whole.conditions)} may be captured", _lines(executable.whole))
     if executable.fallback:
         yield from _block("for arguments that kernels cannot read", _lines(executable.fallback))
     for name, reference in executable.references.items():
@@ -72,7 +74,7 @@ def _symbol(symbol: Symbol) -> str:
             f"{symbol.name} = {source}",
             *bounds,
             *[f"traced at {symbol.traced}"] * (symbol.traced is not None),
-            *["in the key"] * symbol.keyed,
+            *["read on every call"] * symbol.needed,
         ]
     )
 
@@ -160,6 +162,7 @@ def _plan_lines(plan: LaunchPlan) -> Iterator[str]:
         else:
             results = items(filter(None, step.results))
             line = f"{results and results + ' = '}{_call(step.name, *map_leaves(item, (step.args, step.kwargs)))}"
+            line += f", at the exact {', '.join(sorted(step.exact))}" * bool(step.exact)
         yield f"{i}: {line}" + (f"  # after {', '.join(map(str, step.after))}" if step.after else "")
     yield f"outputs {items(plan.outputs)}"
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from fxpasses.errors import CompileError
 from fxpasses.executable.definition import Executable
-from fxpasses.executable.formulas import Formula, value_at
-from fxpasses.executable.plans import Address, KernelLaunch, LaunchPlan, TensorRef
+from fxpasses.executable.formulas import symbols_used, value_at
+from fxpasses.executable.plans import KernelLaunch, LaunchPlan, TensorRef
 from fxpasses.executable.stages import CallOp, CheckLayout, MakeView, RunPlan
-from fxpasses.ops.nests import leaves
 
 
 def verify_executable(executable: Executable) -> Executable:
@@ -23,9 +22,9 @@ def _faults(executable: Executable) -> Iterator[str]:
     yield from _symbol_faults(executable)
     yield from _stage_faults(executable)
     yield from _pool_faults(executable)
-    keyed = {symbol.name for symbol in executable.key_symbols}
+    needed = {symbol.name for symbol in executable.needed_symbols}
     for number, plan in enumerate(executable.plans):
-        yield from (f"in plan {number}, {fault}" for fault in _plan_faults(plan, keyed))
+        yield from (f"in plan {number}, {fault}" for fault in _plan_faults(plan, needed))
     inputs = range(len(executable.inputs))
     if any(
         it.alias_of is not None and it.alias_of not in inputs
@@ -39,13 +38,14 @@ def _faults(executable: Executable) -> Iterator[str]:
     yield from (f"no kernel belongs to the binary {name}" for name, _ in executable.binaries if name not in names)
     if executable.plans and executable.target is None:
         yield "it has launch plans, but no target"
+    if executable.whole:
+        yield from (f"in its whole form, {fault}" for fault in _faults(executable.whole))
     for other in filter(None, (executable.fallback, *executable.references.values())):
         yield from ["its ATen form has launch plans"] if other.runs else _faults(other)
 
 
 def _unknown(data: Any, known: Set[str]) -> Iterator[str]:
-    used = {name for leaf in leaves(data) if type(leaf) is Formula for name in leaf.symbols}
-    return (f"nothing gives the value of {name}" for name in sorted(used - known))
+    return (f"nothing gives the value of {name}" for name in sorted(symbols_used(data) - known))
 
 
 def _symbol_faults(executable: Executable) -> Iterator[str]:
@@ -63,7 +63,7 @@ def _symbol_faults(executable: Executable) -> Iterator[str]:
         [step.layout for step in (*executable.checks, *executable.steps) if isinstance(step, CheckLayout | MakeView)],
         [run.places for run in executable.runs],
     ]
-    yield from _unknown(evaluated, {symbol.name for symbol in executable.key_symbols})
+    yield from _unknown(evaluated, {symbol.name for symbol in executable.needed_symbols})
 
 
 def _stage_faults(executable: Executable) -> Iterator[str]:
@@ -129,18 +129,19 @@ def _plan_faults(plan: LaunchPlan, symbols: Set[str]) -> Iterator[str]:
         [(call.args, call.kwargs) for call in plan.calls],
         [plan.inputs, plan.outputs],
     ]
-    yield from _unknown(numbers, symbols & plan.traced.keys())
+    yield from _unknown(numbers, symbols & plan.hints.keys())
     for spec in plan.buffers:
-        layout = spec.layout.at(plan.traced)
+        layout = spec.layout.at(plan.hints)
         last = sum((size - 1) * stride for size, stride in zip(layout.sizes, layout.strides, strict=True))
-        if 0 not in layout.sizes and (last + 1) * layout.dtype.itemsize > value_at(spec.nbytes, plan.traced):
+        if 0 not in layout.sizes and (last + 1) * layout.dtype.itemsize > value_at(spec.nbytes, plan.hints):
             yield f"{spec.name} has fewer bytes than its tensor needs"
     allocated: set[int] = set()
     for i, step in enumerate(plan.steps):
         if not all(0 <= earlier < i for earlier in step.after):
             yield f"step {i} waits for one that does not come before it"
         if isinstance(step, KernelLaunch):
-            if [isinstance(arg, Address) for arg in step.args] != [kind[0] == "*" for kind in step.source.signature]:
+            kinds = step.source.signature
+            if len(kinds) != len(step.args) or any(kinds[i] not in ("*i64", "*fp64") for i in step.cells):
                 yield f"the arguments of step {i} do not fit {step.name}"
         else:
             allocated.update(result.buffer for result in step.results if result)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,17 +30,35 @@ class Rule:
     """Cut the calls of `op` for which `when` is true, and give `reason` in the plan.
 
     `when` is called as the op is, with fake tensors and with defaults filled in. Without it, every call is cut.
+    `capture_if` is called with no arguments, once for each call of a compiled graph. If it says yes, the op is recorded
+    along with the work around it.
     """
 
     op: Any
     when: Callable[..., Any] | None = None
     reason: str | None = None
+    capture_if: Callable[[], Any] | None = None
 
     def __post_init__(self) -> None:
         if self.when is not None and not callable(self.when):
             raise OpNameError(f"A Rule's `when` must be a function of the op's arguments, not {self.when!r}.")
         if self.reason is not None and not isinstance(self.reason, str):
             raise OpNameError(f"A Rule's `reason` must be a string, not {self.reason!r}.")
+        if self.capture_if is not None and not _takes_nothing(self.capture_if):
+            raise OpNameError(
+                "A Rule's `capture_if` must be a function of no arguments, such as `lambda: batch.only_decodes`, "
+                f"not {self.capture_if!r}. It is asked before the op's arguments exist."
+            )
+
+
+def _takes_nothing(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    except ValueError:  # a function written in C may not say what it takes
+        pass
+    return True
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,7 @@ class NamedCut:
     overloads: tuple[OpOverload, ...]
     when: Callable[..., Any] | None = None
     reason: str | None = None
+    capture_if: Callable[[], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -90,7 +110,7 @@ class CutSet:
         """A string for cache keys, the same in every process; None if there is a predicate, which has no such name."""
         if any(entry.when for entry in self.entries):
             return None
-        return repr(sorted({(entry.name, entry.reason or "") for entry in self.entries}))
+        return repr(sorted({(entry.name, entry.reason or "", bool(entry.capture_if)) for entry in self.entries}))
 
 
 def resolve_cuts(ops: Any = None) -> CutSet:
@@ -111,9 +131,9 @@ def _resolve(item: Any) -> NamedCut:
     rule = item if isinstance(item, Rule) else Rule(item)
     op = _parse(rule.op) if isinstance(rule.op, str) else unwrap_custom_op(rule.op)
     if isinstance(op, OpOverload):
-        return NamedCut(op_name(op), (op,), rule.when, rule.reason)
+        return NamedCut(op_name(op), (op,), rule.when, rule.reason, rule.capture_if)
     if isinstance(op, OpOverloadPacket):
-        return NamedCut(op_name(op), overloads(op), rule.when, rule.reason)
+        return NamedCut(op_name(op), overloads(op), rule.when, rule.reason, rule.capture_if)
     name = getattr(op, "__name__", None)
     guess = f" Did you mean 'aten::{name}'?" if isinstance(name, str) and find_packet("aten", name) else ""
     raise OpNameError(

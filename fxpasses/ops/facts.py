@@ -101,6 +101,10 @@ def is_builtin(target: Any) -> bool:
     return isinstance(target, OpOverload) and op_facts(target).builtin
 
 
+def is_collective(target: Any) -> bool:
+    return isinstance(target, OpOverload) and op_facts(target).collective
+
+
 def only_allocates(target: Any) -> bool:
     return isinstance(target, OpOverload) and op_facts(target).only_allocates
 
@@ -137,6 +141,12 @@ class OpCall:
         if "dropout_p" in self.facts.positions and self.argument("dropout_p", 0) == 0:
             return False
         return self.argument("train", self.kwargs.get("training")) is not False
+
+    def keeps_rows_apart(self, rank: int) -> bool:
+        """Whether rows that are added to its operands, whatever they hold, leave the other rows' results alone."""
+        if self.facts.name in tables.ALONG_A_DIMENSION:
+            return rank > 1 and self.by_name()["dim"] not in (0, -rank)
+        return self.facts.name in tables.ROW_WISE and not self.argument("dropout_p")
 
     def waits(self, value: Callable[[Any], Any]) -> bool:
         """Whether the host waits for a value from the device. `value` gives an argument's fake value."""

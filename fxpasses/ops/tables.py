@@ -48,6 +48,16 @@ DATA_DEPENDENT_SHAPES = in_aten(
     "_unique _unique2 _pack_padded_sequence"
 )
 SPARSE_RESULTS = ("aten::to_sparse", "aten::_to_sparse", "aten::sparse_", "aten::_sparse_coo", "aten::_sparse_compr")
+# Each index along the first dimension of their results is computed from that index of their operands alone.
+ROW_WISE = in_aten(
+    "mm addmm bmm baddbmm _int_mm _scaled_mm _weight_int4pack_mm _weight_int8pack_mm convolution "
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward "
+    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
+    "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward"
+)
+# The same holds for these, unless their `dim` is the first.
+ALONG_A_DIMENSION = in_aten("sort topk cumsum cumprod")
 
 
 # Higher-order ops

@@ -54,7 +54,7 @@ def cut_reasons(node: fx.Node, cuts: Any, device: torch.device | str, facts: Fac
 
     named = named_reason(node, cuts, facts)
     reasons = [named] if named else []
-    finding = _op_finding(node, facts) or _value_finding(node, device, facts)
+    finding = _op_finding(node, facts) or value_finding(node, device, facts)
     if finding:
         reasons.append(Reason(*finding, source_line(node), HINTS[finding[0]]))
     for body in bodies(node):
@@ -112,7 +112,7 @@ def _call_finding(call: OpCall, node: fx.Node, facts: Facts) -> _Finding | None:
     return None
 
 
-def _value_finding(node: fx.Node, device: torch.device, facts: Facts) -> _Finding | None:
+def value_finding(node: fx.Node, device: torch.device, facts: Facts) -> _Finding | None:
     """What rules a node out because of the values that it takes or makes."""
     inputs = node.all_input_nodes
     elsewhere = None

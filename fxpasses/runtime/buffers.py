@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -75,18 +74,20 @@ class PoolClaim:
 
     shown = None  # it stands in for its buffer until it has one, and fails the routine's check
 
-    def __init__(self, number: int, pool: BufferPool, layouts: Sequence[SizedLayout]) -> None:
-        self.number, self.pool, self.layouts = number, pool, tuple(layouts)
-        self.on_move: list[Callable[[], None]] = []  # tells each stage that holds its buffer's address
+    def __init__(self, number: int, pool: BufferPool) -> None:
+        self.number, self.pool = number, pool
+        self.buffer, self.views, self.layouts = (f"{name}{number}" for name in ("buffer", "views", "layouts"))
+        self.stages: list[str] = []  # the names of those that hold its buffer's address
 
     def names(self) -> dict[str, Any]:
-        return {f"claim{self.number}": self, f"buffer{self.number}": self, f"views{self.number}": []}
+        return {f"claim{self.number}": self, self.buffer: self, self.views: ()}
 
     def renew(self, names: dict[str, Any]) -> None:
-        """Gives the routine, whose globals these are, a buffer that is free."""
-        buffer = names[f"buffer{self.number}"]
+        """Gives the routine, whose globals these are, a buffer that is free and its tensors for the sizes at hand."""
+        buffer = names[self.buffer]
         if buffer is self or buffer.is_out():
-            for forget in self.on_move:  # first, so that an interrupt leaves none with the old address
-                forget()
+            names["moves"] += 1
+            for stage in self.stages:  # first, so that an interrupt leaves none with the old address
+                names[stage].forget_addresses()
             buffer = self.pool.take()
-        names.update({f"buffer{self.number}": buffer, f"views{self.number}": buffer.show(self.layouts)})
+        names.update({self.buffer: buffer, self.views: buffer.show(names[self.layouts])})

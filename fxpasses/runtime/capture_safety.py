@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Set
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from fxpasses.devices import DeviceBackend
 from fxpasses.diagnostics.notices import warn
 from fxpasses.executable.plans import LaunchPlan, LibraryCall
 from fxpasses.ops.nests import leaves
+from fxpasses.ops.tables import COLLECTIVE_NAMESPACES
 from fxpasses.runtime.launching import SizedCall
 from fxpasses.runtime.references import holders
 
@@ -18,28 +20,42 @@ from fxpasses.runtime.references import holders
 class CaptureSafety:
     """An op that misbehaves once may only have been setting itself up, so it takes two calls in a row."""
 
-    def __init__(self, backend: DeviceBackend, lines: Mapping[str, str]) -> None:
-        self.backend, self.lines = backend, lines
-        self.cleared: set[LibraryCall] = set()
-        self.suspects: set[LibraryCall] = set()
+    def __init__(self, backend: DeviceBackend, lines: Mapping[str, str], in_pieces: bool = False) -> None:
+        """`in_pieces` says that the graph has another form to fall back on, in which its cuts are not captured."""
+        self.backend, self.lines, self.in_pieces = backend, lines, in_pieces
+        self.cleared: set[tuple[str, str]] = set()
+        self.suspects: set[tuple[str, str]] = set()
         self.forbidden: set[str] = set()
+        self.set_up: set[tuple[int, str]] = set()  # the ops that each thread has run
 
-    def forbids(self, plan: LaunchPlan) -> bool:
-        return any(call.name in self.forbidden or call in self.suspects for call in plan.calls)
+    def has_watched(self, plan: LaunchPlan) -> bool:
+        return all(_place(call) in self.cleared for call in plan.calls if _needs_watching(call))
+
+    def obstacle(self, plan: LaunchPlan, padded: Set[int]) -> str | None:
+        """Why this thread may not record the plan now. Calls that touch `padded` buffers will be rehearsed."""
+        if any(call.name in self.forbidden or _place(call) in self.suspects for call in plan.calls):
+            return "unsafe_op"
+        if not self.has_watched(plan):
+            return "first_call"
+        # Libraries set up a thread's handles on first use, which a capture does not allow.
+        thread, calls = threading.get_ident(), (call for call in plan.calls if padded.isdisjoint(call.buffers))
+        return None if all((thread, call.name) in self.set_up for call in calls) else "new_thread"
 
     def forbid(self, name: str, why: str) -> None:
         if name not in self.forbidden:
             self.forbidden.add(name)
             packet = name.removesuffix(".default")
-            message = (
-                f'{packet} {why}, so its partition runs uncaptured. Add "{packet}" to split_ops to capture the rest.'
+            outcome = (
+                "this graph's cuts stay cuts, whatever capture_if says. Name it in split_ops with no capture_if"
+                if self.in_pieces
+                else f'its partition runs uncaptured. Add "{packet}" to split_ops'
             )
-            warn(message, self.lines.get(name))
+            warn(f"{packet} {why}, so {outcome} to capture the rest.", self.lines.get(name))
 
     def invoke(self, call: SizedCall, arguments: Any) -> list[Tensor]:
-        step = call.step
-        # A user's Triton kernel has no namespace. It may wait for the device while it tunes itself, but never again.
-        if not step.opaque or "::" not in step.name or step in self.cleared or step.name in self.forbidden:
+        step, place = call.step, _place(call.step)
+        self.set_up.add((threading.get_ident(), step.name))
+        if not _needs_watching(step) or place in self.cleared or step.name in self.forbidden:
             return call(*arguments)
         tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, Tensor)]
         before = sum(map(holders, tensors))
@@ -49,10 +65,23 @@ class CaptureSafety:
             "waits for the device" if reads else "keeps an argument" if sum(map(holders, tensors)) > before else None
         )
         if fault is None:
-            self.cleared.add(step)
-            self.suspects.discard(step)
-        elif step in self.suspects:
+            self.cleared.add(place)
+            self.suspects.discard(place)
+        elif place in self.suspects:
             self.forbid(step.name, fault)
         else:
-            self.suspects.add(step)
+            self.suspects.add(place)
         return results
+
+
+def _place(call: LibraryCall) -> tuple[str, str]:
+    return call.name, call.site
+
+
+def _needs_watching(call: LibraryCall) -> bool:
+    """A user's Triton kernel has no namespace. It may wait for the device while it tunes itself, but never again.
+
+    A collective's library holds its arguments for a while, but does not read them once the stream has waited.
+    """
+    namespace, _, name = call.name.partition("::")
+    return call.opaque and bool(name) and namespace not in COLLECTIVE_NAMESPACES

@@ -9,13 +9,20 @@ import triton.language as tl
 
 
 @triton.jit
-def boundary_copy(destination, source, count, INDEX: tl.constexpr):
+def {{name}}(destination, source, nbytes, INDEX: tl.constexpr):
+    count = {{count}}
     start = tl.program_id(0).to(INDEX) * {BLOCK}
     x = start + tl.arange(0, {BLOCK})
     if start + {BLOCK} <= count:  # with no mask, the accesses are as wide as they can be
         tl.store(destination + x, tl.load(source + x))
-    else:
+    elif start < count:
         tl.store(destination + x, tl.load(source + x, x < count), x < count)
 """
 
-COPY = Source("boundary_copy", _TEXT, ("*u8", "*u8", "index"), 4, 1, None, ())
+
+def _copy(name: str, count: str, kind: str) -> Source:
+    return Source(name, _TEXT.format(name=name, count=count), ("*u8", "*u8", kind), 4, 1, None, ())
+
+
+COPY = _copy("boundary_copy", "nbytes", "index")
+SIZED_COPY = _copy("sized_boundary_copy", "tl.load(nbytes).to(INDEX)", "*i64")  # its count is in the table of sizes

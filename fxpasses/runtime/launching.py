@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Set
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fxpasses.compat.operators import unwrapped
 from fxpasses.compat.quick_calls import allocator
 from fxpasses.devices.base import KernelTask
-from fxpasses.executable.formulas import Symbols, value_at
+from fxpasses.executable.formulas import Number, Symbols, value_at
 from fxpasses.executable.kernels import Source, Variant
 from fxpasses.executable.layouts import SizedLayout
 from fxpasses.executable.literals import resolve, unwrap
 from fxpasses.executable.plans import Address, KernelLaunch, LaunchPlan, LibraryCall, TensorRef
+from fxpasses.ops.facts import is_collective
 from fxpasses.ops.nests import leaves, map_leaves
 from fxpasses.runtime.arena import Life, Packing, pack
 from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.references import shares_storage
+from fxpasses.runtime.table import SizeTable, contents
 from fxpasses.runtime.tensors import conform, view_of
 
 # Where each of a plan's buffers is: in a tensor, so many bytes after its address.
@@ -31,33 +34,43 @@ _SMALL_BYTES, _REUSE_DELAY = 1 << 20, 16
 
 
 class SizedLaunch:
-    def __init__(self, step: KernelLaunch, symbols: Symbols) -> None:
-        self.step = step
-        self.programs: int = value_at(step.programs, symbols)
-        self.wide = any(abs(value_at(bound, symbols)) >= INT32_LIMIT for bound in step.reach)
+    def __init__(self, step: KernelLaunch, symbols: Symbols, most: Callable[[Number], int]) -> None:
+        self.step, self.symbols = step, symbols
+        # Even with nothing to do, it passes on the wait for the kernel before.
+        self.programs = max(most(step.programs), 1)
+        self.wide = is_wide(step, most)
         self.pointers = [(i, arg) for i, arg in enumerate(step.args) if isinstance(arg, Address)]
-        kinds = (float if kind == "fp64" else int for kind in step.source.signature)
-        self.numbers = [
-            0 if isinstance(arg, Address) else kind(value_at(arg, symbols))
-            for arg, kind in zip(step.args, kinds, strict=True)
-        ]
 
-    def task(self, kernels: KernelCache, memory: Memory, overlaps: bool, loose: Set[int] = frozenset()) -> KernelTask:
+    def task(
+        self,
+        kernels: KernelCache,
+        memory: Memory,
+        table: SizeTable | None,
+        overlaps: bool,
+        loose: Set[int] = frozenset(),
+    ) -> KernelTask:
         """`loose` buffers may later move to any address, so the kernel must not count on their alignment."""
-        arguments, misaligned = self.numbers.copy(), []
+        arguments, misaligned = [0] * len(self.step.args), []
         for i, pointer in self.pointers:
             root, start = memory[pointer.buffer]
-            arguments[i] = root.data_ptr() + start + pointer.offset
+            arguments[i] = root.data_ptr() + start + value_at(pointer.offset, self.symbols)
             if arguments[i] % 16 or pointer.buffer in loose:
                 misaligned.append(i)
+        for i, cell in self.step.cells.items():
+            assert table is not None
+            arguments[i] = table.addresses[cell]
         function = kernels.get(self.step.source, Variant(frozenset(misaligned), self.wide))
         return KernelTask(function, self.programs, arguments, overlaps and self.step.waits)
 
 
+def is_wide(step: KernelLaunch, most: Callable[[Number], int]) -> bool:
+    return any(abs(most(bound)) >= INT32_LIMIT for bound in step.reach)
+
+
 def kernels_of(plans: Iterable[LaunchPlan]) -> list[tuple[Source, Variant]]:
-    """Those that the traced sizes need."""
-    launches = (SizedLaunch(step, plan.traced) for plan in plans for step in plan.launches)
-    return [(launch.step.source, Variant(wide=launch.wide)) for launch in launches]
+    """Those that they need at the sizes that they were tuned for."""
+    launches = ((step, partial(value_at, symbols=plan.hints)) for plan in plans for step in plan.launches)
+    return [(step.source, Variant(wide=is_wide(step, most))) for step, most in launches]
 
 
 class SizedCall:
@@ -67,6 +80,8 @@ class SizedCall:
         self.step, self.symbols, self.device = step, symbols, kernels.device
         op = resolve(step.op)
         self.function = kernels.backend.adapt(op) or unwrapped(op)
+        if is_collective(op):
+            self.function = partial(_awaited, self.function)
         # Fake implementations are often loose about results that nobody reads, so those are not looked at.
         self.wanted = [(i, ref) for i, ref in enumerate(step.results) if ref and len(users[ref.buffer]) > 1]
         self.layouts = {id(ref): ref.layout.at(symbols) for ref in step.tensors}
@@ -102,44 +117,90 @@ class SizedCall:
             memory[ref.buffer] = result, 0
 
 
+def _awaited(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Its work runs on another stream, which must have joined ours before a later step copies or frees a tensor."""
+    results = collective(*args, **kwargs)
+    for result in leaves(results):
+        if isinstance(result, Tensor):
+            torch.ops._c10d_functional.wait_tensor(result)
+    return results
+
+
 class SizedPlan:
-    def __init__(self, plan: LaunchPlan, symbols: Symbols, kernels: KernelCache) -> None:
+    """To be recorded for a range, it is given the sizes for its library calls, and `most` for its grids and buffers."""
+
+    def __init__(
+        self, plan: LaunchPlan, symbols: Symbols, kernels: KernelCache, most: Callable[[Number], int] | None = None
+    ) -> None:
         self.plan, self.symbols, self.kernels = plan, symbols, kernels
+        self.most = most or partial(value_at, symbols=symbols)
         self.allocate = allocator(kernels.device)
-        self.steps: list[SizedLaunch | SizedCall] = [
-            SizedLaunch(step, symbols)
-            if isinstance(step, KernelLaunch)
-            else SizedCall(step, symbols, kernels, plan.users)
-            for step in plan.steps
-        ]
-        self.born: list[list[tuple[int, SizedLayout]]] = [[] for _ in self.steps]
-        self.dead: list[list[int]] = [[] for _ in self.steps]
+        self.born: list[list[int]] = [[] for _ in plan.steps]
+        self.dead: list[list[int]] = [[] for _ in plan.steps]
         for buffer, users in plan.users.items():
-            spec = plan.buffers[buffer]
-            if spec.role == "scratch":
-                self.born[users[0]].append((buffer, spec.layout.at(symbols)))
-            if spec.role == "scratch" or (spec.role == "result" and len(users) > 1):
+            role = plan.buffers[buffer].role
+            if role == "scratch":
+                self.born[users[0]].append(buffer)
+            if role == "scratch" or (role == "result" and len(users) > 1):
                 self.dead[users[-1]].append(buffer)
+        self.is_rehearsed = False
+
+    @cached_property
+    def steps(self) -> list[SizedLaunch | SizedCall]:
+        return [
+            SizedLaunch(step, self.symbols, self.most)
+            if isinstance(step, KernelLaunch)
+            else SizedCall(step, self.symbols, self.kernels, self.plan.users)
+            for step in self.plan.steps
+        ]
+
+    @cached_property
+    def layouts(self) -> dict[int, SizedLayout]:
+        return {buffer: self.plan.buffers[buffer].layout.at(self.symbols) for born in self.born for buffer in born}
 
     def nbytes(self, buffer: int) -> int:
-        return value_at(self.plan.buffers[buffer].nbytes, self.symbols)
+        return self.most(self.plan.buffers[buffer].nbytes)
+
+    def new_table(self, stream: Any) -> SizeTable | None:
+        if not self.plan.cells:
+            return None
+        table = SizeTable(self.plan.cells, self.kernels)
+        table.fill(contents(self.plan.cells, self.symbols), stream)
+        return table
 
     def run(self, memory: Memory, invoke: Callable[[SizedCall, Any], list[Tensor]] | None = None) -> None:
         """Runs it with no graph, on scratch memory from torch's allocator."""
-        kernels = self.kernels
-        # A kernel that loads the plan's inputs before the one ahead of it ends may overlap only with one of ours.
+        kernels, layouts = self.kernels, self.layouts
+        # A kernel that loads the table or the plan's inputs before the one ahead of it ends may overlap only with ours.
         stream, follows_kernel = kernels.backend.stream(kernels.device), False
+        table = self.new_table(stream)
         for step, born, dead in zip(self.steps, self.born, self.dead, strict=True):
-            for buffer, layout in born:
+            for buffer in born:
+                layout = layouts[buffer]
                 memory[buffer] = self.allocate(layout.sizes, layout.strides, layout.dtype), 0
             if isinstance(step, SizedCall):
                 step.keep(invoke(step, step.arguments(memory)) if invoke else step(*step.arguments(memory)), memory)
                 follows_kernel = False
-            elif step.programs:
-                kernels.backend.launch(step.task(kernels, memory, follows_kernel or not step.step.loads_early), stream)
+            else:
+                overlaps = follows_kernel or not (table or step.step.loads_early)
+                kernels.backend.launch(step.task(kernels, memory, table, overlaps), stream)
                 follows_kernel = True
             for buffer in dead:
                 del memory[buffer]
+
+    def rehearse(self, outside: Memory, padded: Set[int]) -> None:
+        """Makes each padded call once, on zeros. A library may tune itself for a new size, but not in a capture."""
+        calls = (step for step in self.steps if isinstance(step, SizedCall) and padded & {*step.step.buffers})
+        distinct = {(call.step.name, *call.layouts.values()): call for call in calls if not self.is_rehearsed}
+        for call in distinct.values():
+            roles = {buffer: self.plan.buffers[buffer].role for buffer in call.step.buffers}
+            memory = {
+                b: outside[b] for b, role in roles.items() if role == "input" and b in outside and b not in padded
+            }
+            for buffer in roles.keys() - memory.keys():
+                memory[buffer] = torch.zeros(self.nbytes(buffer), dtype=torch.uint8, device=self.kernels.device), 0
+            call(*call.arguments(memory))
+        self.is_rehearsed = True
 
     def _packed(self, role: str, delay: int) -> Packing:
         users = self.plan.users
@@ -164,8 +225,8 @@ class SizedPlan:
                 waits[user].update(users[earlier])
         # Library calls share workspaces and take over each other's freed results, so they run in order.
         pending: set[int] = set()
-        for i, step in enumerate(self.steps):
-            if isinstance(step, SizedCall):
+        for i, step in enumerate(self.plan.steps):
+            if isinstance(step, LibraryCall):
                 waits[i] |= pending
                 pending = {i}
             pending.update(

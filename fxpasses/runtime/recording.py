@@ -15,9 +15,11 @@ from typing import Any
 from torch import Tensor
 
 from fxpasses.devices import BrokenCapture, KernelTask, Recorder
+from fxpasses.executable.formulas import Formula
 from fxpasses.executable.kernels import Variant
-from fxpasses.runtime.copying import BLOCK, COPY
+from fxpasses.runtime.copying import BLOCK, COPY, SIZED_COPY
 from fxpasses.runtime.launching import INT32_LIMIT, Memory, SizedCall, SizedPlan
+from fxpasses.runtime.table import SizeTable
 from fxpasses.runtime.tensors import window
 
 
@@ -25,9 +27,15 @@ class Recording:
     """`moving` maps each buffer that may move to the position of its root in `addresses`."""
 
     def __init__(
-        self, sized: SizedPlan, moving: Mapping[int, int], addresses: Sequence[int], staged: Set[int], loose: Set[int]
+        self,
+        sized: SizedPlan,
+        table: SizeTable | None,
+        moving: Mapping[int, int],
+        addresses: Sequence[int],
+        staged: Set[int],
+        loose: Set[int],
     ) -> None:
-        self.sized, self.moving, self.addresses = sized, moving, list(addresses)
+        self.sized, self.table, self.moving, self.addresses = sized, table, moving, list(addresses)
         self.staged, self.loose = frozenset(staged), frozenset(loose)
         self.pinned = {moving[b] for b in sized.plan.library_buffers if b in moving and b not in staged}
         self.tasks: list[tuple[Any, KernelTask]] = []
@@ -54,7 +62,6 @@ class Recording:
         return True
 
     def record(self, recorder: Recorder, memory: Memory, arena: tuple[Tensor, int]) -> None:
-        """Records the plan, which also runs it."""
         self.write(recorder, memory, arena)
         self.graph = recorder.finish()
 
@@ -76,9 +83,9 @@ class Recording:
         direct = {buffer: root for buffer, root in self.moving.items() if buffer not in staged}
         loose = {buffer for buffer, root in direct.items() if root in self.loose}
 
-        handles: list[list[Any]] = []  # a step with nothing to launch stands for those that it waits for
+        handles: list[Any] = []
         for i, step in enumerate(sized.steps):
-            before = [handle for j in sized.after[i] for handle in handles[j]] or list(first)
+            before = [handles[j] for j in sized.after[i]] or list(first)
             copies = [copied_in[buffer] for buffer in step.step.buffers if buffer in copied_in]
             if isinstance(step, SizedCall):
                 try:
@@ -87,21 +94,19 @@ class Recording:
                     raise BrokenCapture(step.step.name, *broken.args) from broken.__cause__
                 step.keep(results, memory)
                 del results
-                handles.append([handle])
-            elif step.programs:
-                overlaps = not copies and len(before) == 1
-                task = step.task(sized.kernels, memory, overlaps, loose)
-                roots = {argument: direct[p.buffer] for argument, p in step.pointers if p.buffer in direct}
-                handles.append([self._kernel(recorder, task, before + copies, roots)])
+                handles.append(handle)
             else:
-                handles.append(before + copies)
+                overlaps = not copies and len(before) == 1
+                task = step.task(sized.kernels, memory, self.table, overlaps, loose)
+                roots = {argument: direct[p.buffer] for argument, p in step.pointers if p.buffer in direct}
+                handles.append(self._kernel(recorder, task, before + copies, roots))
             for buffer in sized.dead[i]:
                 del memory[buffer]
         for buffer in staged:
             if plan.buffers[buffer].role == "output":
-                writers = [handle for i in plan.users[buffer] for handle in handles[i]]
-                handles.append([self._copy(recorder, buffer, outside[buffer], memory[buffer], writers)])
-        return [handle for group in handles for handle in group]
+                writers = [handles[i] for i in plan.users[buffer]]
+                handles.append(self._copy(recorder, buffer, outside[buffer], memory[buffer], writers))
+        return handles
 
     def _kernel(self, recorder: Recorder, task: KernelTask, after: Sequence[Any], roots: Mapping[int, int]) -> Any:
         handle = recorder.kernel(task, after)
@@ -118,14 +123,13 @@ class Recording:
         source: tuple[Tensor, int],
         after: Sequence[Any],
     ) -> Any:
-        nbytes, outer, root = (
-            self.sized.nbytes(buffer),
-            int(self.sized.plan.buffers[buffer].role == "input"),
-            self.moving[buffer],
-        )
+        spec, most, root = self.sized.plan.buffers[buffer], self.sized.nbytes(buffer), self.moving[buffer]
+        outer = int(spec.role == "input")
         arguments = [tensor.data_ptr() + start for tensor, start in (to, source)]
+        kernel, nbytes = COPY, most
+        if isinstance(spec.nbytes, Formula) and self.table:
+            kernel, nbytes = SIZED_COPY, self.table.addresses[spec.nbytes, False]
         misaligned = frozenset([outer] if arguments[outer] % 16 or root in self.loose else [])
-        function = self.sized.kernels.get(COPY, Variant(misaligned, nbytes >= INT32_LIMIT))
-        return self._kernel(
-            recorder, KernelTask(function, -(-nbytes // BLOCK), [*arguments, nbytes]), after, {outer: root}
-        )
+        function = self.sized.kernels.get(kernel, Variant(misaligned, most >= INT32_LIMIT))
+        task = KernelTask(function, -(-most // BLOCK), [*arguments, nbytes])
+        return self._kernel(recorder, task, after, {outer: root})

@@ -2,42 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from fxpasses.runtime.buffers import BufferPool, PoolClaim
+from fxpasses.runtime.binding import Binding
+from fxpasses.runtime.buffers import BufferPool
 from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.memory import StreamMemory, graph_pool
-from fxpasses.runtime.replay import StageReplayer
-from fxpasses.runtime.sizing import SizedExecutable
-from fxpasses.runtime.slow_paths import SlowPathMonitor
-from fxpasses.runtime.tensors import view_of, window
 
-_GROWTH = 1.5  # so that sizes which keep rising make us record everything again only a few times
-_OUTGROWN_BYTES = 1 << 20  # this much outgrown memory is cheaper to keep than its recordings are to make again
-
-
-@dataclass
-class BoundRoutine:
-    """The replaying routine, with its globals, for one set of sizes and of weights' addresses."""
-
-    run: Callable[[list[Any]], list[Any]]
-    names: dict[str, Any]
-    weights: list[StorageWeakRef]
-    has_its_weights: Callable[[list[Any]], bool]  # of a call's arguments
-    last_call: int = 0
+_GROWTH = 1.25  # so that sizes which keep rising make library calls be recorded again only a few times
+_OUTGROWN_BYTES = 1 << 20  # this much outgrown memory is cheaper to keep than its recordings are to move
 
 
 class StreamState:
     def __init__(self, kernels: KernelCache, stream: Any) -> None:
         self.kernels, self.stream = kernels, stream
-        self.bindings: dict[Any, BoundRoutine] = {}
-        self.likely: dict[Any, BoundRoutine] = {}  # by the sizes and one weight's address, which are quicker to read
+        self.bindings: dict[Any, Binding] = {}
+        self.likely: dict[Any, Binding] = {}  # by the range and one weight's address, which are quicker to read
         self.pools: dict[int, BufferPool] = {}
         self.memory: StreamMemory | None = None
         self.outgrown = 0  # bytes that older bindings still hold
@@ -47,7 +31,7 @@ class StreamState:
         return sum(self.memory.capacities.values()) if self.memory else 0
 
     def make_room(self, needs: Mapping[Hashable, int], budget: int) -> bool:
-        """Grows the memory if that is needed and allowed. Recordings hold addresses, so the old ones go with it."""
+        """Grows the memory if that is needed and allowed."""
         had = self.memory.capacities if self.memory else {}
         if all(need <= had.get(key, -1) for key, need in needs.items()):
             return True
@@ -59,8 +43,10 @@ class StreamState:
         reserve = capacities["library"] if had else 0
         self.outgrown += self.nbytes
         if self.outgrown > _OUTGROWN_BYTES:
-            self.bindings, self.likely, self.outgrown = {}, {}, 0
-        keeps_pool = self.memory and self.bindings and not self.memory.pool.is_common
+            self.likely, self.outgrown = {}, 0
+            for binding in self.bindings.values():
+                binding.leave_memory()
+        keeps_pool = self.memory and self.outgrown and not self.memory.pool.is_common
         new_pool = partial(graph_pool, self.kernels.backend, self.kernels.device, self.stream)
         pool = self.memory.pool if self.memory and keeps_pool else new_pool(capacities["library"], reserve)
         self.pools, self.memory = {}, None
@@ -69,29 +55,19 @@ class StreamState:
         self.memory = StreamMemory(self.stream, capacities, arena, pool)
         return True
 
-    def forget(self, key: Any) -> None:
-        del self.bindings[key]
-        self.likely.clear()
-
-    def names(self, sizing: SizedExecutable, weights: Set[int], monitor: SlowPathMonitor) -> dict[str, Any]:
-        """The globals of a replaying routine. The memory must have room for these sizes."""
-        executable, memory = sizing.executable, self.memory
+    def house(self, binding: Binding) -> None:
+        """Gives it the memory, which must have room for it."""
+        memory, executable = self.memory, binding.sizing.executable
         assert memory is not None
-        names = dict(sizing.names)
-        for root, offset in sizing.crossing.offsets.items():
-            own = window(memory.arena, offset, sizing.nbytes(root))
-            names[f"x{root}"] = view_of(own, 0, sizing.sized(executable.buffers[root].layout))
         # Each instance of a layer may be holding a buffer until its backward; two more cover gradient accumulation.
-        keep = len({addresses for _, addresses in self.bindings}) + 3
-        claims = {}
+        keep = len({addresses for _, addresses in self.bindings if addresses != binding.key[1]}) + 3
         for number, layouts in executable.pool_layouts.items():
             if number not in self.pools:
                 self.pools[number] = BufferPool(memory.capacities[number], layouts[0].dtype, executable.device)
             self.pools[number].keep = keep
-            claims[number] = PoolClaim(number, self.pools[number], [sizing.sized(layout) for layout in layouts])
-            names |= claims[number].names()
-        for i, run in sizing.runs.items():
-            replayer = names[f"stage{i}"] = StageReplayer(run, memory, weights, sizing.crossing.nbytes, monitor)
-            for root in replayer.pooled:
-                claims[executable.pooled[root][0]].on_move.append(replayer.forget_addresses)
-        return names
+        binding.enter_memory(memory, self.pools)
+        self.bindings[binding.key] = binding
+
+    def forget(self, key: Any) -> None:
+        self.likely.clear()
+        del self.bindings[key]

@@ -74,6 +74,22 @@ WRITES = [
     "{a}.select({d}, 0).fill_({k})",
     "{a}[1:].copy_({a}[:-1] + 1)",
 ]
+PRODUCTS = [
+    "{a}.sign() @ torch.outer(row, row).sign()",
+    "torch.addmm(row, {a}.sign(), torch.outer(row, row).sign())",
+    "{a}.sign() @ {b}.transpose(-1, -2).sign()",
+    "{a}.transpose(-1, -2).sign() @ {b}.sign()",
+]
+SCATTERS = [
+    "{a}.scatter_add({d}, {a}.long() % {a}.shape[{d}], {a}.sign())",
+    "{a}.index_add(0, counts[:, 0] % {a}.shape[0], {a}.sign())",
+    "{a}.index_fill({d}, counts.flatten()[:2] % {a}.shape[{d}], {k})",
+]
+INDEXED_WRITES = [
+    "{a}.index_add_(0, counts[:, 0] % {a}.shape[0], {a}.sign())",
+    "{a}.index_copy_({d}, counts[0, :1] % {a}.shape[{d}], {a}.narrow({d}, 0, 1) + 1)",
+]
+FAMILIES = [(VIEWS, 3), (MOVES, 2), (POINTWISE, 4), (REDUCTIONS, 2), (WRITES, 2)]
 
 
 def make_inputs(sizes, device="cpu"):
@@ -99,39 +115,40 @@ class Program:
         return scope["program"]
 
 
-def _values(statements, names):
+def _values(statements, names, all_sizes):
     """What the names hold at the first sizes, or None unless the statements are sound at every size."""
     function = Program(statements, names).function()
     try:
-        runs = [function(*make_inputs(sizes)) for sizes in SIZES]
+        runs = [function(*make_inputs(sizes)) for sizes in all_sizes]
     except (RuntimeError, IndexError, TypeError):
         return None
     small = all(0 < x.numel() <= MOST_ELEMENTS and x.abs().max() <= LARGEST_VALUE for run in runs for x in run)
     return dict(zip(names, runs[0])) if small else None
 
 
-def generate(seed, length=12):
+def generate(seed, length=12, families=FAMILIES, all_sizes=SIZES):
     """Draws statements at random, and keeps those that eager accepts."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     statements, unread = [], []
-    values = _values(statements, INPUTS)
+    values = _values(statements, INPUTS, all_sizes)
     expanded = set()  # these may hold one element many times, so they are never written
     while len(statements) < length:
         names = list(values)
         # Mostly build on recent values, so that chains grow long enough to fuse.
         a, b, c = rng.choice(names[-3:] if rng.random() < 0.6 else names), *rng.choices(names, k=2)
         d, e = (rng.randrange(max(1, values[a].dim())) for _ in range(2))
-        family = rng.choices([VIEWS, MOVES, POINTWISE, REDUCTIONS, WRITES], [3, 2, 4, 2, 2])[0]
+        family = rng.choices(*zip(*families))[0]
+        writes = family in (WRITES, INDEXED_WRITES)
         template, name = rng.choice(family), f"v{len(statements)}"
         expression = template.format(a=a, b=b, c=c, d=d, e=e, k=rng.randint(1, 3))
-        if family is WRITES and a in expanded:
+        if writes and a in expanded:
             continue
-        statement, added = (expression, []) if family is WRITES else (f"{name} = {expression}", [name])
-        if grown := _values([*statements, statement], names + added):
+        statement, added = (expression, []) if writes else (f"{name} = {expression}", [name])
+        if grown := _values([*statements, statement], names + added, all_sizes):
             statements, values = [*statements, statement], grown
             if family is VIEWS and (a in expanded or "expand" in template):
                 expanded.add(name)
             operands = {operand for key, operand in zip("abc", (a, b, c)) if f"{{{key}}}" in template}
-            unread = [other for other in unread if family is WRITES or other not in operands] + added
+            unread = [other for other in unread if writes or other not in operands] + added
     return Program(statements, unread)

@@ -13,12 +13,12 @@ from fxpasses.codegen.templates import (
     TEMPLATES,
     Choice,
     Extras,
+    Heuristics,
     LookupTable,
     Problem,
     Selector,
     choices,
     generate_choices,
-    has_custom_heuristics,
     heuristics,
     override_heuristic,
     register_heuristic,
@@ -116,7 +116,7 @@ def test_nested_overrides_unwind_in_order():
 
 def test_only_a_device_with_a_users_heuristic_loses_its_cache_key():
     register_heuristic("tiled", "npu")(lambda problem, card: [{}])
-    assert has_custom_heuristics("npu") and not has_custom_heuristics("cuda")
+    assert Heuristics().are_custom("npu") and not Heuristics().are_custom("cuda")
 
 
 def test_a_heuristic_for_no_template_is_an_error():

@@ -157,7 +157,7 @@ def test_a_matrix_that_is_summed_both_ways_need_not_be_loaded(kernel_target):
 
 
 def test_programs_with_no_rows_left_add_nothing_to_a_sum_of_columns(kernel_target):
-    compiled = kernel_target.compile(norm_backward)
+    compiled = kernel_target.compile(norm_backward, options={"capture_sizes": [1100]})  # one range, and so one kernel
     for rows in (1100, 3):
         args = [torch.randn(shape, device=kernel_target.device) for shape in [(rows, 1024), (rows, 1024), (1024,)]]
         for matrix in args[:2]:

@@ -17,7 +17,7 @@ from fxpasses.codegen.templates import Selector
 from fxpasses.devices import InterpreterBackend
 from fxpasses.devices.building import compile_binary, compile_kernel
 from fxpasses.executable.kernels import Variant
-from fxpasses.runtime.launching import SizedLaunch
+from fxpasses.runtime.launching import kernels_of
 from tests.codegen import contract, programs
 from tests.processes import run_python
 
@@ -387,7 +387,7 @@ def test_indices_have_64_bits_only_past_2_to_the_31_elements(name, mode):
         graph.output_node().args = (graph.output_node().all_input_nodes,)
         target = fxpasses.Target("cuda", "H100")
         plan = generate(graph, Selector(target, None, None, None)).plan
-        assert [SizedLaunch(launch, plan.traced).wide for launch in plan.steps] == [wide]
+        assert [variant.wide for _, variant in kernels_of([plan])] == [wide]
     ir = compile_kernel(plan.steps[0].source, Variant(wide=True), SM_90).asm["ttir"]
     assert not re.search(r"(arith\.(muli|addi)|tt\.addptr) .*i32", ir)
 

@@ -28,7 +28,7 @@ class Collector(fxpasses.DeviceBackend):
         return H100
 
     def load(self, binary, device):
-        self.sources.append(binary)
+        self.sources += [binary] * bool(binary.ops)  # not the one that fills the table of sizes
 
     def compile(self, source, variant, device):
         return source
@@ -44,6 +44,7 @@ class Machine:
     sass: str
     stack_bytes: int
     shared_bytes: int
+    sizes_loaded: int
 
     def widths(self, kind):
         """The bits that each load ("ld") or store ("st") of global memory moves."""
@@ -63,7 +64,8 @@ def build(monkeypatch, tmp_path):
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", tmp_path / "kernel.cubin"]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         stack_bytes = int(re.search(r"STACK:(\d+)", listing)[1])
-        return Machine(source.template, kernel.asm["ptx"], listing, stack_bytes, kernel.metadata.shared)
+        cells = source.text.count("_cell)")
+        return Machine(source.template, kernel.asm["ptx"], listing, stack_bytes, kernel.metadata.shared, cells)
 
     def build(fn, shapes, symbolic_rows=False, **options):
         args = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
@@ -105,9 +107,17 @@ MEMORY_BOUND = {
 @pytest.mark.parametrize("name", MEMORY_BOUND)
 def test_every_access_of_a_memory_bound_kernel_has_128_bits(build, name, symbolic_rows):
     (kernel,) = build(*MEMORY_BOUND[name], symbolic_rows)
-    assert set(kernel.widths("ld")) == {128}
+    widths = sorted(kernel.widths("ld"))
+    assert set(widths[kernel.sizes_loaded :]) == {128}
     # With symbolic rows, nothing says that the rows of their transpose are aligned.
     assert set(kernel.widths("st")) == {128} or (name == "transpose" and symbolic_rows)
+
+
+@pytest.mark.parametrize("rows", [5, 40])
+def test_a_product_with_symbolic_rows_keeps_its_pipeline(build, rows):
+    (kernel,) = build(programs.gated, [(rows, 2048), (8192, 2048), (8192, 2048)], symbolic_rows=True)
+    assert kernel.template == "tiled" and "cp.async" in kernel.ptx and "wgmma" in kernel.ptx
+    assert set(sorted(kernel.widths("ld"))[kernel.sizes_loaded :]) == {128}
 
 
 SPLIT = {

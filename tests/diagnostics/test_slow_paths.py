@@ -29,8 +29,12 @@ def double(x):
     return x * 2
 
 
-def warnings_at(target, sizes, **options):
-    compiled = target.compile(double, options=options, dynamic=True)
+def ordered(x):
+    return x.sort().values
+
+
+def warnings_at(target, sizes, fn=ordered, **options):
+    compiled = target.compile(fn, options=options, dynamic=True)
     with our_warnings() as messages:
         for size in sizes:
             compiled(torch.ones(size, device=target.device))
@@ -39,9 +43,13 @@ def warnings_at(target, sizes, **options):
 
 def test_sizes_that_keep_changing(kernel_target):
     (message,) = warnings_at(kernel_target, range(2, 102))
-    assert "sizes or Python ints keep changing" in message and "Pad the inputs" in message
-    assert "test_slow_paths.py" in message and "return x * 2" in message
+    assert "sizes keep changing" in message and "aten::sort needs a recording for each exact size" in message
+    assert "test_slow_paths.py" in message and "return x.sort()" in message
     assert kernel_target.count("uncaptured_reasons") == {"first_call": 1, "new_sizes": 99}
+
+
+def test_sizes_that_share_recordings_say_nothing(kernel_target):
+    assert not warnings_at(kernel_target, range(2, 102), double)
 
 
 def test_recording_that_does_not_end(kernel_target):
@@ -66,7 +74,7 @@ def test_layers_that_share_a_graph_say_nothing(kernel_target):
 
 
 def test_too_few_recordings(kernel_target):
-    (message,) = warnings_at(kernel_target, [4, 3, 2] * 30, max_recordings=2)
+    (message,) = warnings_at(kernel_target, [8, 4, 2] * 30, double, max_recordings=2)
     assert "raise the option max_recordings" in message
     assert kernel_target.count("uncaptured_reasons") == {"first_call": 1, "new_sizes": 2, "max_recordings": 29}
 

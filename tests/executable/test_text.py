@@ -13,17 +13,23 @@ def test_it_shows_the_signature_the_buffers_and_the_stages(kernel_target, compil
     executable = compile_decoder(kernel_target)
     text = re.sub(r"\bs\d+\b", "rows", executable_text(executable))
     for line in (
-        "rows = x0, from 2, up to 64, traced at 3, in the key",
+        "rows = x0, from 2, up to 64, traced at 3, read on every call",
         "float32[32, 16], weight",
         "float32[8, 16], written",
         "float32[rows, 16], 64*rows bytes, shared in pool 0",
         "cut cut_1  # decoder::attend.default is named as a cut (decoder.py:",
         "'layer 1')",
         "= aten::sort.default(",
-        "[16, 32] strides [1, 16], out=",
         *(f"\n  {source.name}(" for source in executable.sources),
     ):
         assert line in text
+
+
+def test_it_shows_a_library_calls_strides_and_the_symbols_that_it_needs_exact(kernel_target, executables):
+    x = torch.ones(5, 6, device=kernel_target.device)
+    torch._dynamo.mark_dynamic(x, 0)
+    kernel_target.explain(lambda x: x.t() @ x, options={"templates": ["aten"]})(x)
+    assert re.search(r"\[6, (s\d+)\] strides \[1, 6\], .*, out=.*, at the exact \1", executable_text(executables[0]))
 
 
 def test_it_shows_what_shares_memory(target, executables):

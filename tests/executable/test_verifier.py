@@ -38,7 +38,7 @@ FAULTS = {
     "does not exist": lambda it: replace(it, outputs=(Output(99),)),
     "has no buffer": lambda it: replace(it, buffers={}),
     "must end in a launch plan": lambda it: replace(it, stages=tuple(replace(s, kind="cut") for s in it.stages)),
-    "nothing gives the value of s": lambda it: replace(it, symbols=(replace(it.symbols[0], keyed=False),)),
+    "nothing gives the value of s": lambda it: replace(it, symbols=(replace(it.symbols[0], needed=False),)),
     "outside its range": lambda it: replace(it, symbols=(replace(it.symbols[0], high=2),)),
     "is private, but is seen": lambda it: rehomed(it, "shared", home="private", pool=None),
     "is shared, but is seen": lambda it: rehomed(it, "escaping", home="shared", pool=7),

@@ -32,35 +32,54 @@ def reserved_bytes():
     return torch.cuda.memory_reserved()
 
 
-def test_each_size_is_recorded_on_its_second_call(kernel_target):
-    compiled = kernel_target.compile(mixed, split_ops=MIX, dynamic=True)
-    captures = []
-    for size in (5, 7, 5, 5, 9, 7, 5, 7):
-        call_at(compiled, [size], kernel_target.device)
-        captures.append(kernel_target.count("captures"))
-    assert captures == [0, 0, 2, 2, 2, 4, 4, 4]
-
-
-def test_a_new_size_compiles_nothing(kernel_target):
+def test_a_new_size_in_a_known_range_compiles_nothing(kernel_target):
     compiled = kernel_target.compile(mixed, split_ops=MIX, options={"cache": False}, dynamic=True)
-    call_at(compiled, [5, 5], kernel_target.device)
+    call_at(compiled, [1025, 1025], kernel_target.device)
     before = kernel_target.count("partitions_lowered"), kernel_target.count("kernels_compiled")
-    call_at(compiled, [16, 16, 33, 33, 2048, 2048], kernel_target.device)
+    call_at(compiled, [1026, 1500, 1500, 2048, 2048], kernel_target.device)
     assert (kernel_target.count("partitions_lowered"), kernel_target.count("kernels_compiled")) == before
 
 
-def test_sizes_past_the_count_limit_run_uncaptured_and_nothing_thrashes(kernel_target):
-    compiled = kernel_target.compile(mixed, split_ops=MIX, options={"max_recordings": 4}, dynamic=True)
-    sizes = list(range(2, 14))
-    call_at(compiled, sizes * 2, kernel_target.device)
-    captures, uncaptured_runs = kernel_target.count("captures"), kernel_target.count("uncaptured_runs")
-    assert 0 < captures <= 2 * 4
+def sorted_and_mixed(x):
+    """Its first partition needs a recording for each size."""
+    return mix(x.sort().values).tanh()
 
-    for seed in range(3):
-        call_at(compiled, random.Random(seed).sample(sizes, len(sizes)), kernel_target.device)
+
+@pytest.fixture(params=["ranges", "exact sizes"])
+def crowded(request, kernel_target):
+    """Calls a function for which each size is a key, with room for four, and counts the runs that had no graph."""
+    fn, sizes = (mixed, range(2, 400)) if request.param == "ranges" else (sorted_and_mixed, [400])
+    compiled = kernel_target.compile(fn, MIX, {"max_recordings": 4, "capture_sizes": list(sizes)}, dynamic=True)
+
+    def call(sizes):
+        before = kernel_target.count("uncaptured_runs")
+        for x in (torch.randn(size, device=kernel_target.device) for size in sizes):
+            same(compiled(x), fn(x))
+        return kernel_target.count("uncaptured_runs") - before
+
+    return call
+
+
+def test_a_cycle_over_more_keys_than_fit_does_not_thrash(kernel_target, crowded):
+    sizes = list(range(2, 14))
+    crowded(sizes * 2)
+    captures = kernel_target.count("captures")
+    assert 0 < captures <= 2 * 4
+    for seed in range(25):  # long enough for the counts to be halved
+        assert crowded(random.Random(seed).sample(sizes, len(sizes)))
     assert kernel_target.count("captures") == captures
-    assert kernel_target.count("uncaptured_runs") > uncaptured_runs
-    kernel_target.assert_replayed()
+
+
+def test_a_frequent_key_displaces_a_rare_one(crowded):
+    crowded([size for size in range(20, 50) for _ in range(2)])
+    crowded([7] * 7)
+    assert crowded([7] * 10) == 0
+
+
+def test_keys_that_were_frequent_long_ago_give_way(crowded):
+    crowded([2, 3, 4, 5] * 30)
+    crowded([7] * 70)
+    assert crowded([7] * 3) == 0
 
 
 def test_sizes_past_the_memory_limit_run_uncaptured(kernel_target):
@@ -157,8 +176,8 @@ def test_sizes_share_gpu_memory(cuda_target):
         return reserved_bytes() - before
 
     sizes = [step << 18 for step in range(1, 21)]
-    assert reserved_by(random.Random(0).sample(sizes, len(sizes))) <= 2 * reserved_by(sizes[-1:])
-    assert cuda_target.count("captures") >= 2 * len(sizes)
+    assert reserved_by(random.Random(0).sample(sizes, len(sizes))) <= 1.5 * reserved_by(sizes[-1:])
+    assert cuda_target.count("captures") >= 2 * 6, "there are six octaves"
 
 
 def test_a_replayed_call_is_one_graph_launch_a_partition(cuda_target):
