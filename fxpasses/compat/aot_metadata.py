@@ -1,10 +1,10 @@
 """What AOTAutograd knows of the graph that is being compiled.
 
-Needs: The tracing context's fw_metadata, and the descriptors on inputs and outputs.
+Needs: The tracing context's fw_metadata, the descriptors on inputs and outputs, and the mark for sizes that vary.
 Why: Weights, writes and aliases are recorded nowhere else.
 Versions: torch 2.11 to 2.16.
 Probe: The import, and each use inside `private_apis_for`.
-On failure: A VersionError.
+On failure: A VersionError. Without the mark, graphs with symbolic outputs go through AOTAutograd's wrappers.
 """
 
 from __future__ import annotations
@@ -18,9 +18,13 @@ from fxpasses.compat.probing import private_apis_for
 
 with private_apis_for("tracing"):
     from torch._functorch import config as aot_config
-    from torch._functorch._aot_autograd import descriptors
+    from torch._functorch._aot_autograd import descriptors, runtime_wrappers
     from torch._functorch._aot_autograd.schemas import OutputType
     from torch._guards import TracingContext
+
+# mark_dynamic(tensor, dims) tells the next graph that takes the tensor which of its sizes vary.
+_MARKERS = "mark_dynamo_propagated_dynamic_indices", "maybe_mark_dynamic_helper"
+mark_dynamic: Any = next((vars(runtime_wrappers)[name] for name in _MARKERS if name in vars(runtime_wrappers)), None)
 
 
 def _metadata() -> Any:
@@ -99,10 +103,15 @@ def direct_call_writes() -> tuple[int, ...] | None:
         or meta.num_mutated_inp_runtime_indices
         or meta.num_outputs_aliased
         or meta.num_intermediate_bases
-        or meta.dynamic_outputs
+        or (meta.dynamic_outputs and mark_dynamic is None)
         or meta.grad_enabled_mutation is not None
     )
     return None if needs_wrappers else tuple(meta.mutated_graph_handled_indices_seen_by_autograd)
+
+
+def dynamic_outputs() -> tuple[tuple[int, set[int]], ...]:
+    """Each output that a direct call must mark, with its symbolic dimensions."""
+    return tuple((i, output.dynamic_dims) for i, output in enumerate(_metadata().output_info) if output.dynamic_dims)
 
 
 def takes_arguments_as_given(graph: fx.Graph, count: int) -> bool:

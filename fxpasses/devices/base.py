@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Protocol
 
@@ -82,6 +83,10 @@ class DeviceBackend:
 
     def launch(self, task: KernelTask, stream: Any) -> None:
         raise NotImplementedError
+
+    def launcher(self, task: KernelTask, stream: Any) -> Callable[[], None]:
+        """A function that launches the task with the arguments that it has by then, for one that is launched often."""
+        return partial(self.launch, task, stream)
 
     def adapt(self, op: Any) -> Callable[..., Any] | None:
         """A function to call in place of a library op, if this device needs one."""

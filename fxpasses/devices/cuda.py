@@ -50,6 +50,9 @@ class CudaBackend(DeviceBackend):
     def launch(self, task: KernelTask, stream: Any) -> None:
         cuda_driver.launch(task, stream)
 
+    def launcher(self, task: KernelTask, stream: Any) -> Callable[[], None]:
+        return cuda_driver.kernel_launcher(task, stream)
+
     def adapt(self, op: Any) -> Callable[..., Any] | None:
         aten = torch.ops.aten
         backwards = aten._scaled_dot_product_efficient_attention_backward, aten._efficient_attention_backward

@@ -107,12 +107,35 @@ def _overlap() -> list[Any]:
     return [attribute]
 
 
-def launch(task: KernelTask, stream: int) -> None:
-    config, arguments = _shaped(_driver().CUlaunchConfig(), task), _Arguments(task.arguments)
+def _prepared(task: KernelTask, stream: int) -> tuple[Any, _Arguments]:
+    config = _shaped(_driver().CUlaunchConfig(), task)
     config.hStream = stream
     if task.overlaps:
         config.attrs, config.numAttrs = _overlap(), 1
+    return config, _Arguments(task.arguments)
+
+
+def launch(task: KernelTask, stream: int) -> None:
+    config, arguments = _prepared(task, stream)
     _call("cuLaunchKernelEx", config, task.function.handle, arguments.address, 0)
+
+
+def kernel_launcher(task: KernelTask, stream: int) -> Callable[[], None]:
+    config, arguments = _prepared(task, stream)
+    return _with_present_arguments(
+        task, arguments, "cuLaunchKernelEx", config, task.function.handle, arguments.address, 0
+    )
+
+
+def _with_present_arguments(task: KernelTask, arguments: _Arguments, name: str, *given: Any) -> Callable[[], None]:
+    call = partial(getattr(_driver(), name), *given)
+
+    def run() -> None:
+        arguments.set(task.arguments)
+        if status := call()[0]:
+            _fail(name, status)
+
+    return run
 
 
 def _relaxed() -> Any:
@@ -202,13 +225,5 @@ def updater(instance: int, node: int, task: KernelTask) -> Callable[[], None]:
     driver, arguments = _driver(), _Arguments(task.arguments)
     parameters = _shaped(driver.CUDA_KERNEL_NODE_PARAMS(), task)
     parameters.func, parameters.kernelParams = task.function.handle, arguments.address
-    call = partial(
-        driver.cuGraphExecKernelNodeSetParams, driver.CUgraphExec(instance), driver.CUgraphNode(node), parameters
-    )
-
-    def update() -> None:
-        arguments.set(task.arguments)
-        if status := call()[0]:
-            _fail("cuGraphExecKernelNodeSetParams", status)
-
-    return update
+    handles = driver.CUgraphExec(instance), driver.CUgraphNode(node)
+    return _with_present_arguments(task, arguments, "cuGraphExecKernelNodeSetParams", *handles, parameters)

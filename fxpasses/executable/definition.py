@@ -123,7 +123,7 @@ class Executable:
 
     @cached_property
     def sources(self) -> tuple[Source, ...]:
-        return tuple(dict.fromkeys(launch.source for plan in self.plans for launch in plan.launches))
+        return tuple(dict.fromkeys(source for plan in self.plans for source in plan.sources))
 
     @cached_property
     def needed_symbols(self) -> tuple[Symbol, ...]:

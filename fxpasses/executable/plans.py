@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from fxpasses.executable.formulas import Number, symbols_used
+from fxpasses.executable.helpers import FILL
 from fxpasses.executable.kernels import Source
 from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import Callee, name_of
@@ -127,6 +128,11 @@ class LaunchPlan:
     @cached_property
     def cells(self) -> tuple[Cell, ...]:
         return tuple(dict.fromkeys(cell for launch in self.launches for cell in launch.cells.values()))
+
+    @cached_property
+    def sources(self) -> tuple[Source, ...]:
+        """With the one that fills the table of sizes, if they read it."""
+        return (*dict.fromkeys(launch.source for launch in self.launches), *[FILL] * bool(self.cells))
 
     @cached_property
     def exact(self) -> frozenset[str]:

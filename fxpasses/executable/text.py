@@ -10,6 +10,7 @@ import torch
 from fxpasses.diagnostics.wording import plural, visible
 from fxpasses.executable.definition import Executable, Input, Symbol, TensorType
 from fxpasses.executable.formulas import Number
+from fxpasses.executable.helpers import FILL
 from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import name_of
 from fxpasses.executable.plans import Address, KernelLaunch, LaunchPlan, TensorRef
@@ -169,7 +170,7 @@ def _plan_lines(plan: LaunchPlan) -> Iterator[str]:
 
 def _kernels(executable: Executable) -> Iterator[str]:
     binaries = {name: binary for (name, _), binary in executable.binaries.items()}
-    for source in executable.sources:
+    for source in (source for source in executable.sources if source is not FILL):
         line = f"{source.name}({', '.join(source.signature)}), {plural(source.warps, 'warp')}"
         if binary := binaries.get(source.name):
             line += f", {binary.shared_memory} bytes of shared memory, a binary of {len(binary.code)} bytes"

@@ -16,7 +16,9 @@ from fxpasses.compat.aot_metadata import (
     autocast_dtypes,
     direct_call_writes,
     donate_nothing,
+    dynamic_outputs,
     is_static,
+    mark_dynamic,
     outputs_rebuilt_from_inputs,
     takes_arguments_as_given,
     written_inputs,
@@ -104,7 +106,8 @@ def trace(
         if entries.error is not None:
             raise entries.error
         if entries.loaded and callbacks.first is None:
-            callbacks.first, (callbacks.written, callbacks.direct_writes) = entries.loaded[0], entries.notes
+            callbacks.first = entries.loaded[0]
+            callbacks.written, callbacks.direct_writes, callbacks.dynamic = entries.notes
             callbacks.trains = len(entries.loaded) > 1
             with unset_fake_temporarily():
                 for compiled in entries.loaded:
@@ -120,10 +123,24 @@ def _leanest(wrapped: Callable[..., Any], callbacks: _Callbacks) -> Callable[...
         return wrapped
     # Dynamo guards on grad mode and autocast, which the wrappers would set around each call.
     if callbacks.trains:
-        return _direct_training(wrapped, callbacks.direct_writes) if torch.is_grad_enabled() else wrapped
+        if not torch.is_grad_enabled():
+            return wrapped
+        return _marking(_direct_training(wrapped, callbacks.direct_writes), callbacks.dynamic)
     if torch.is_grad_enabled() or autocast_dtypes():
         return wrapped
-    return _direct_call(callbacks.first, callbacks.direct_writes)
+    return _marking(_direct_call(callbacks.first, callbacks.direct_writes), callbacks.dynamic)
+
+
+def _marking(direct: Callable[..., Any], dynamic: Sequence[tuple[int, set[int]]]) -> Callable[..., Any]:
+    """The graph after a graph break then starts out symbolic too, as it does under AOTAutograd's wrappers."""
+
+    def call(*args: Any) -> Any:
+        outputs = direct(*args)
+        for i, dims in dynamic:
+            mark_dynamic(outputs[i], dims)
+        return outputs
+
+    return call if dynamic else direct
 
 
 def _direct_call(compiled: Compiled, written: tuple[int, ...]) -> Callable[..., Any]:
@@ -176,6 +193,7 @@ class _Callbacks:
     trains: bool = False
     written: frozenset[int] | None = frozenset()
     direct_writes: tuple[int, ...] | None = None
+    dynamic: tuple[tuple[int, set[int]], ...] = ()
 
     def split(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         self.user_outputs = options["num_fwd_outputs"]
@@ -191,10 +209,10 @@ class _Callbacks:
         if kind != "backward":
             self.written = written_inputs(self.argument_count)
             if takes_arguments_as_given(gm.graph, self.argument_count):
-                self.direct_writes = direct_call_writes()
+                self.direct_writes, self.dynamic = direct_call_writes(), dynamic_outputs()
         if self.entries:
             self.entries.inspect(gm)
-            self.entries.notes = self.written, self.direct_writes
+            self.entries.notes = self.written, self.direct_writes, self.dynamic
         with unset_fake_temporarily():
             compiled = self.compile_graph(graph)
         if kind != "backward":

@@ -41,7 +41,7 @@ class Binding:
         monitor: SlowPathMonitor,
         at_true_sizes: Callable[[Fit], SizedExecutable],
     ) -> None:
-        self.sizing, self.stream, self.uses = sizing, stream, 0
+        self.sizing, self.uses = sizing, 0
         self.has_memory = False
         self.weights = [storage for _, storage in weights.values()]
         self.key = fit.range, tuple(address for address, _ in weights.values())
@@ -49,7 +49,7 @@ class Binding:
         self.at_true_sizes = at_true_sizes
         self.fit: Fit | None = None  # the sizes that the table and the globals hold
         self.shapes: dict[str, Any] | None = None
-        table, start = SizeTable(fit.tuned.cells, sizing.kernels), sizing.crossing.nbytes
+        table, start = SizeTable(fit.tuned.cells, sizing.kernels, stream), sizing.crossing.nbytes
         self.around = Surroundings(frozenset(weights), table, start, monitor, partial(at_true_sizes, fit))
         self.names: dict[str, Any] = {**fit.tuned.names.fixed, "moves": 0}
         self.run = fit.tuned.routine(self.around.weights, False).function(self.names)
@@ -97,7 +97,7 @@ class Binding:
             self.shapes = None
             self.names.update(fit.names)
             self.shapes = fit.names
-        self.around.table.fill(fit.table, self.stream)
+        self.around.table.fill(fit.table)
         self.around.at_true_sizes = partial(self.at_true_sizes, fit)
         self.fit = fit
 

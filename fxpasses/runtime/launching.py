@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from fxpasses.compat.operators import unwrapped
 from fxpasses.compat.quick_calls import allocator
 from fxpasses.devices.base import KernelTask
 from fxpasses.executable.formulas import Number, Symbols, value_at
+from fxpasses.executable.helpers import FILL
 from fxpasses.executable.kernels import Source, Variant
 from fxpasses.executable.layouts import SizedLayout
 from fxpasses.executable.literals import resolve, unwrap
@@ -67,10 +68,13 @@ def is_wide(step: KernelLaunch, most: Callable[[Number], int]) -> bool:
     return any(abs(most(bound)) >= INT32_LIMIT for bound in step.reach)
 
 
-def kernels_of(plans: Iterable[LaunchPlan]) -> list[tuple[Source, Variant]]:
+def kernels_of(plans: Iterable[LaunchPlan]) -> Iterator[tuple[Source, Variant]]:
     """Those that they need at the sizes that they were tuned for."""
-    launches = ((step, partial(value_at, symbols=plan.hints)) for plan in plans for step in plan.launches)
-    return [(step.source, Variant(wide=is_wide(step, most))) for step, most in launches]
+    for plan in plans:
+        most = partial(value_at, symbols=plan.hints)
+        yield from ((step.source, Variant(wide=is_wide(step, most))) for step in plan.launches)
+        if plan.cells:
+            yield FILL, Variant()
 
 
 class SizedCall:
@@ -164,8 +168,8 @@ class SizedPlan:
     def new_table(self, stream: Any) -> SizeTable | None:
         if not self.plan.cells:
             return None
-        table = SizeTable(self.plan.cells, self.kernels)
-        table.fill(contents(self.plan.cells, self.symbols), stream)
+        table = SizeTable(self.plan.cells, self.kernels, stream)
+        table.fill(contents(self.plan.cells, self.symbols))
         return table
 
     def run(self, memory: Memory, invoke: Callable[[SizedCall, Any], list[Tensor]] | None = None) -> None:

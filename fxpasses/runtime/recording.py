@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fxpasses.devices import BrokenCapture, KernelTask, Recorder
 from fxpasses.executable.formulas import Formula
+from fxpasses.executable.helpers import BLOCK, COPY, SIZED_COPY
 from fxpasses.executable.kernels import Variant
-from fxpasses.runtime.copying import BLOCK, COPY, SIZED_COPY
 from fxpasses.runtime.launching import INT32_LIMIT, Memory, SizedCall, SizedPlan
 from fxpasses.runtime.table import SizeTable
 from fxpasses.runtime.tensors import window

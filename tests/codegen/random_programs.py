@@ -75,10 +75,10 @@ WRITES = [
     "{a}[1:].copy_({a}[:-1] + 1)",
 ]
 PRODUCTS = [
-    "{a}.sign() @ torch.outer(row, row).sign()",
-    "torch.addmm(row, {a}.sign(), torch.outer(row, row).sign())",
-    "{a}.sign() @ {b}.transpose(-1, -2).sign()",
-    "{a}.transpose(-1, -2).sign() @ {b}.sign()",
+    "{a}.float().sign() @ torch.outer(row, row).sign()",
+    "torch.addmm(row, {a}.float().sign(), torch.outer(row, row).sign())",
+    "{a}.float().sign() @ {b}.transpose(-1, -2).float().sign()",
+    "{a}.transpose(-1, -2).float().sign() @ {b}.float().sign()",
 ]
 SCATTERS = [
     "{a}.scatter_add({d}, {a}.long() % {a}.shape[{d}], {a}.sign())",

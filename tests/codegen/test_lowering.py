@@ -387,7 +387,7 @@ def test_indices_have_64_bits_only_past_2_to_the_31_elements(name, mode):
         graph.output_node().args = (graph.output_node().all_input_nodes,)
         target = fxpasses.Target("cuda", "H100")
         plan = generate(graph, Selector(target, None, None, None)).plan
-        assert [variant.wide for _, variant in kernels_of([plan])] == [wide]
+        assert [variant.wide for source, variant in kernels_of([plan]) if source.ops] == [wide]
     ir = compile_kernel(plan.steps[0].source, Variant(wide=True), SM_90).asm["ttir"]
     assert not re.search(r"(arith\.(muli|addi)|tt\.addptr) .*i32", ir)
 

@@ -20,7 +20,7 @@ def test_it_shows_the_signature_the_buffers_and_the_stages(kernel_target, compil
         "cut cut_1  # decoder::attend.default is named as a cut (decoder.py:",
         "'layer 1')",
         "= aten::sort.default(",
-        *(f"\n  {source.name}(" for source in executable.sources),
+        *(f"\n  {source.name}(" for source in executable.sources if source.ops),
     ):
         assert line in text
 

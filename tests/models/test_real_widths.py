@@ -26,10 +26,6 @@ TINY |= {"head_dim": 8, "vocab_size": 64}
 BOUND = 0.04
 
 
-class NotReplayed(AssertionError):
-    pass
-
-
 def worst_error(actual, expected):
     """By sequence, so that one wrong row cannot hide among two hundred."""
     actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
@@ -37,7 +33,7 @@ def worst_error(actual, expected):
 
 
 @torch.no_grad()
-def check_decoding(model, compiled, batch, replays):
+def check_decoding(model, compiled, batch):
     """Both are fed eager's tokens, so that a near tie cannot send them down different texts."""
     ours, eagers = (transformers.StaticCache(config=model.config, max_cache_len=CACHE_LENGTH) for _ in range(2))
     tokens, counts = torch.randint(model.config.vocab_size, (batch, PROMPT), device=model.device), []
@@ -48,20 +44,17 @@ def check_decoding(model, compiled, batch, replays):
         assert worst_error(actual, expected) < BOUND, f"batch {batch}, step {step}"
         tokens = expected.argmax(-1)
         counts.append(fxpasses.stats())
-    if not replays:
-        return
     # Past its recompile limit Dynamo runs eager, which is right and counts nothing. Only `replays` shows that.
     for step, (before, after) in enumerate(pairwise(counts[1:]), 2):
-        if after.replays == before.replays or after.uncaptured_runs != before.uncaptured_runs:
-            raise NotReplayed(f"batch {batch}, step {step}: {after}")
+        assert after.replays > before.replays and after.uncaptured_runs == before.uncaptured_runs, (batch, step)
     assert counts[-1].captures - counts[1].captures <= MOST_RECORDINGS, f"batch {batch}"
 
 
-def check_batches(name, changes, batches, device, replays=True, **settings):
+def check_batches(name, changes, batches, device, **settings):
     model = families.build(name, 2, torch.bfloat16, device, **changes)
     compiled = torch.compile(model, backend="fxpasses", **settings)
     for batch in batches:
-        check_decoding(model, compiled, batch, replays)
+        check_decoding(model, compiled, batch)
 
 
 @pytest.fixture(autouse=True)
@@ -84,20 +77,18 @@ def test_one_compiled_model_serves_every_batch(cuda_target, name):
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("name", MODELS)
 def test_each_batch_at_static_sizes(cuda_target, name, batch):
-    """Only static sizes give products to our templates."""
     check_batches(name, {}, [batch], cuda_target.device, dynamic=False)
 
 
 @pytest.mark.gpu
-def test_a_sliding_window_matches_eager(cuda_target):
-    """Its cache counts tokens in a Python int, which is part of a recording's key: see the last test."""
-    check_batches("gemma-2-2b", {}, BATCHES, cuda_target.device, replays=False)
+def test_a_sliding_window_serves_every_batch(cuda_target):
+    """Its cache counts tokens in a Python int."""
+    check_batches("gemma-2-2b", {}, BATCHES, cuda_target.device)
 
 
 def test_tiny_widths_in_the_interpreter():
     check_batches("llama-3.2-1b", TINY, BATCHES[:3], "cpu", options={"interpret": True})
 
 
-@pytest.mark.xfail(raises=NotReplayed, strict=True, reason="each step's position is a new Python int, and so a new key")
 def test_a_sliding_window_replays():
     check_batches("gemma-2-2b", TINY, [3], "cpu", options={"interpret": True})

@@ -284,3 +284,12 @@ def test_growing_memory_makes_no_kernel_be_recorded_again(kernel_target, monkeyp
         x = rows(size, 32, device=kernel_target.device)
         same(compiled(x), fn(x))
     assert kernel_target.count("captures") == 3 * 2
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_graph_after_a_break_is_symbolic_from_the_start(target, trains):
+    first, second = target.compile(mixed, MIX), target.compile(lambda y: y.cos(), fullgraph=True)
+    for call, size in enumerate((5, 6, 7, 9)):
+        with torch.set_grad_enabled(trains), torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            x = rows(size, device=target.device).requires_grad_(trains)
+            same(second(first(x)), mixed(x).cos())

@@ -1,9 +1,12 @@
-"""A kernel that copies any number of bytes. Unlike a library's copy, it can be pointed elsewhere after capture."""
+"""The kernels that the runtime launches on its own account."""
 
 from fxpasses.executable.kernels import Source
 
 BLOCK = 4096
+CELL_BYTES = 16  # kernels count on that alignment of every pointer
+CELLS_A_FILL = 48
 
+# Copies any number of bytes. Unlike a library's copy, it can be pointed elsewhere after capture.
 _TEXT = f"""import triton
 import triton.language as tl
 
@@ -26,3 +29,13 @@ def _copy(name: str, count: str, kind: str) -> Source:
 
 COPY = _copy("boundary_copy", "nbytes", "index")
 SIZED_COPY = _copy("sized_boundary_copy", "tl.load(nbytes).to(INDEX)", "*i64")  # its count is in the table of sizes
+
+# Writes its arguments into the table of sizes.
+_FILLING = f"""import triton
+import triton.language as tl
+
+
+@triton.jit
+def fill_sizes(table, {", ".join(f"v{i}" for i in range(CELLS_A_FILL))}, INDEX: tl.constexpr):
+""" + "".join(f"    tl.store(table + {i * CELL_BYTES // 8}, v{i})\n" for i in range(CELLS_A_FILL))
+FILL = Source("fill_sizes", _FILLING, ("*i64", *["i64"] * CELLS_A_FILL), 1, 1, None, ())
