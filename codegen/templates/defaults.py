@@ -52,6 +52,8 @@ def _fastest(p: Problem, target: Target) -> str:
         alone = _count(p, tile, p.n)
         if alone > target.processors or (tile == (64, 128) and (p.k > 1024 or work > 1 << 29)):
             return "aten"
+        if p.absorbed and work >= 1 << 29:
+            return "aten"
         if sum(tile) * p.k * p.dtype.itemsize > _STREAMING_LOAD * _split(p, target, tile):
             return "aten"
     if not p.fused and p.m > _FEW_ROWS and work > (1 << 27 if min(p.m, p.n) > 128 else 1 << 30):

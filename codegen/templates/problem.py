@@ -30,11 +30,14 @@ class Problem:
     tf32: bool
     layout: str  # every operand's sizes and strides
     columns: int  # n, plus that of the like products that can share its launch
+    absorbed: bool  # a reduction would take in the `fused` ops anyway, so that an epilogue saves no kernel
     aligned: bool  # both operands can be loaded 16 bytes at a time, at every size
     pads: bool  # one recording of the library's call can serve a range of sizes
 
     @classmethod
-    def of(cls, product: Product, fused: tuple[str, ...], tf32: bool, columns: int | None = None) -> Problem:
+    def of(
+        cls, product: Product, fused: tuple[str, ...], tf32: bool, columns: int = 0, absorbed: bool = False
+    ) -> Problem:
         a, b = product.a, product.b
         sizes = dict(zip(("batch", "m", "n", "k"), (*product.out.sizes, a.sizes[2]), strict=True))
         batch, m, n, k = map(hint, sizes.values())
@@ -43,7 +46,7 @@ class Problem:
         layout = " ".join(f"{name}={_describe(view)}" for name, view in operands.items() if view is not None)
         left, right = ((hint(view.strides[1]), hint(view.strides[2])) for view in (a, b))
         tf32 = tf32 and a.dtype == torch.float32
-        facts = columns or n, _is_aligned(a) and _is_aligned(b), not exact_symbols(library_call(product))
+        facts = columns or n, absorbed, _is_aligned(a) and _is_aligned(b), not exact_symbols(library_call(product))
         return cls(product.op, a.dtype, batch, m, n, k, symbolic, left, right, fused, tf32, layout, *facts)
 
     @property

@@ -69,7 +69,8 @@ class Selector:
             neighbours = readers[step.out.buffer]
             ops = [op for kernel in neighbours if kernel.row is None for op in kernel.ops]
             fused = tuple(dict.fromkeys(op.split("::")[1].split(".")[0] for op in ops))
-            problem = Problem.of(step, fused, self.target.tf32, columns[step])
+            absorbed = all(k.row or any(after.row for b in k.writes for after in readers[b]) for k in neighbours)
+            problem = Problem.of(step, fused, self.target.tf32, columns[step], absorbed and bool(fused))
             built, origin = self._select(step, problem, neighbours)
             choice = built.annotations["choice"]
             decisions.append(Decision(str(problem), problem.key, choice.template, dict(choice.parameters), origin))

@@ -120,6 +120,15 @@ def test_a_product_with_symbolic_rows_keeps_its_pipeline(build, rows):
     assert set(sorted(kernel.widths("ld"))[kernel.sizes_loaded :]) == {128}
 
 
+@pytest.mark.parametrize(("normed", "templates"), [(False, ["tiled"]), (True, [None])])
+def test_an_epilogue_that_saves_no_kernel_leaves_many_rows_to_the_library(build, normed, templates):
+    def fn(x, weight):
+        total = x + F.linear(x, weight)
+        return total.softmax(-1) if normed else total
+
+    assert [kernel.template for kernel in build(fn, [(128, 2048), (2048, 2048)])] == templates
+
+
 SPLIT = {
     "column sum": (lambda x: x.sum(0), [(8192, 2048)]),
     "full sum": (lambda x: x.square().sum(), [(4096, 4096)]),
