@@ -151,7 +151,7 @@ def _notes(graphs: Sequence[DrawnGraph]) -> list[str]:
     notes += [f"{op} is named but never called." for op in plans[0].unused if all(op in p.unused for p in plans)]
     exact = Counter(op for graph in graphs for code in graph.code.values() for op in code.exact)
     notes += [
-        f"{op} cannot run on padded rows, so it makes {plural(count, 'partition')} need a recording for each size. "
+        f"{op} cannot be padded along a symbolic size, so each size needs a recording of {plural(count, 'partition')}. "
         "As a cut, it would let the rest replay by range."
         for op, count in exact.items()
     ]

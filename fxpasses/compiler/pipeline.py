@@ -14,8 +14,10 @@ import torch
 from torch import fx
 
 from fxpasses import passes
+from fxpasses.cache.digests import digest
 from fxpasses.codegen.lower import decompositions
 from fxpasses.compat.probing import private_apis_for
+from fxpasses.compat.symbolic_sizes import size_hint
 from fxpasses.compiler.cliffs import warn_of_unfused_ops
 from fxpasses.compiler.compiled import CompiledGraph
 from fxpasses.compiler.context import CompileContext
@@ -53,6 +55,8 @@ class Compiler:
     def compile(self, gm: fx.GraphModule, inputs: Sequence[Any], device: torch.device) -> Callable[..., Any]:
         context = CompileContext.of(device, self.options, self.is_watched)
         key = self.trace_key = context.trace_key(self.cuts)
+        if key and self.is_watched and (sizes := [size_hint(x) for x in inputs if isinstance(x, torch.SymInt)]):
+            key = digest(key, sizes)  # a report is of this call's range, and a stored trace may have been of another
         return trace(
             gm,
             inputs,

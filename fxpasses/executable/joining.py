@@ -106,14 +106,15 @@ class _Joiner:
                 return Address(base.buffer, plus(base.offset, item.offset))
             return TensorRef(base.buffer, item.layout._replace(offset=plus(base.offset, item.layout.offset)))
 
-        first = len(self.steps)
+        # Early loads may read the last plan's work, which only a kernel of ours is sure to have waited for.
+        first, has_waited = len(self.steps), list[bool]()
         for step in plan.steps:
+            follows_ours = any(has_waited[earlier] for earlier in step.after)
+            has_waited.append(follows_ours or isinstance(step, KernelLaunch))
             after = tuple(first + earlier for earlier in step.after) or self.ends
             args = map_leaves(moved, step.args)
             if isinstance(step, KernelLaunch):
-                # What it loads early may be the last plan's work, which only a kernel of ours is sure to have awaited.
-                is_covered = {type(plan.steps[earlier]) for earlier in step.after} == {KernelLaunch}
-                waits = step.waits and (is_covered or not step.loads_early)
+                waits = step.waits and (follows_ours or not step.loads_early)
                 self.steps.append(replace(step, args=args, after=after, waits=waits))
             else:
                 kwargs, results = map_leaves(moved, (step.kwargs, step.results))

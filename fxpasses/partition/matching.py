@@ -51,6 +51,7 @@ def named_reason(node: fx.Node, cuts: CutSet, facts: Facts) -> Reason | None:
             facts.matched.add(entry.name)
             if found is None and (entry.when is None or _holds(entry, call, node, facts)):
                 why = f": {entry.reason}" if entry.reason else f" is named as a cut{' by a rule' if entry.when else ''}"
+                why += ", and is captured when its capture_if says yes" * bool(entry.capture_if)
                 found = Reason("named", op_name(call.op) + why, source_line(node), _HINT)
     if found or not cuts.entries:
         return found

@@ -74,13 +74,17 @@ class Binding:
             self.names[f"x{root}"] = None
         for number in self.sizing.executable.pool_layouts:
             self.names.update(dict.fromkeys([f"claim{number}", f"buffer{number}", f"views{number}"]))
-        for stages in (self.ranged, *(each.stages for each in self.exact.values())):
-            for stage in stages.values():
-                stage.leave_memory()
+        for stage in self._stages():
+            stage.leave_memory()
+
+    def _stages(self) -> list[UncapturedStage]:
+        return [*self.ranged.values(), *(stage for each in self.exact.values() for stage in each.stages.values())]
 
     def enter_memory(self, memory: StreamMemory, pools: Mapping[int, BufferPool]) -> None:
         executable, sizing = self.sizing.executable, self.sizing
         self.around.memory = memory
+        for stage in self._stages():  # an interrupt may have kept them from hearing that they left the last
+            stage.leave_memory()
         for root, offset in sizing.crossing.offsets.items():
             self.names[f"x{root}"] = window(memory.arena, offset, sizing.nbytes(root))
         claims = {number: PoolClaim(number, pools[number]) for number in executable.pool_layouts}

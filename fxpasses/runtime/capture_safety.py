@@ -20,22 +20,19 @@ from fxpasses.runtime.references import holders
 class CaptureSafety:
     """An op that misbehaves once may only have been setting itself up, so it takes two calls in a row."""
 
-    def __init__(self, backend: DeviceBackend, lines: Mapping[str, str], in_pieces: bool = False) -> None:
-        """`in_pieces` says that the graph has another form to fall back on, in which its cuts are not captured."""
-        self.backend, self.lines, self.in_pieces = backend, lines, in_pieces
-        self.cleared: set[tuple[str, str]] = set()
+    def __init__(self, backend: DeviceBackend, lines: Mapping[str, str], pieces: CaptureSafety | None = None) -> None:
+        """A whole form is given that of the `pieces`, which it falls back on. What either finds harmless, both do."""
+        self.backend, self.lines, self.is_whole = backend, lines, pieces is not None
+        self.cleared: set[tuple[str, str]] = pieces.cleared if pieces else set()
         self.suspects: set[tuple[str, str]] = set()
         self.forbidden: set[str] = set()
-        self.set_up: set[tuple[int, str]] = set()  # the ops that each thread has run
-
-    def has_watched(self, plan: LaunchPlan) -> bool:
-        return all(_place(call) in self.cleared for call in plan.calls if _needs_watching(call))
+        self.set_up: set[tuple[int, str]] = pieces.set_up if pieces else set()  # the ops that each thread has run
 
     def obstacle(self, plan: LaunchPlan, padded: Set[int]) -> str | None:
         """Why this thread may not record the plan now. Calls that touch `padded` buffers will be rehearsed."""
         if any(call.name in self.forbidden or _place(call) in self.suspects for call in plan.calls):
             return "unsafe_op"
-        if not self.has_watched(plan):
+        if not all(_place(call) in self.cleared for call in plan.calls if _needs_watching(call)):
             return "first_call"
         # Libraries set up a thread's handles on first use, which a capture does not allow.
         thread, calls = threading.get_ident(), (call for call in plan.calls if padded.isdisjoint(call.buffers))
@@ -47,7 +44,7 @@ class CaptureSafety:
             packet = name.removesuffix(".default")
             outcome = (
                 "this graph's cuts stay cuts, whatever capture_if says. Name it in split_ops with no capture_if"
-                if self.in_pieces
+                if self.is_whole
                 else f'its partition runs uncaptured. Add "{packet}" to split_ops'
             )
             warn(f"{packet} {why}, so {outcome} to capture the rest.", self.lines.get(name))

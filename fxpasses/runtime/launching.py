@@ -32,6 +32,8 @@ Memory = dict[int, tuple[Tensor, int]]
 INT32_LIMIT = (1 << 31) - (1 << 20)  # less room for the lanes past the end of the last block
 # A small buffer is not reused for this many steps, since reuse would order branches that could run side by side.
 _SMALL_BYTES, _REUSE_DELAY = 1 << 20, 16
+# A graph that is one chain starts sooner. So it is made one, unless one step in this many could run beside the rest.
+_STEPS_A_BRANCH = 32
 
 
 class SizedLaunch:
@@ -192,7 +194,7 @@ class SizedPlan:
             for buffer in dead:
                 del memory[buffer]
 
-    def rehearse(self, outside: Memory, padded: Set[int]) -> None:
+    def rehearse(self, outside: Memory, padded: Set[int], invoke: Callable[[SizedCall, Any], Any]) -> None:
         """Makes each padded call once, on zeros. A library may tune itself for a new size, but not in a capture."""
         calls = (step for step in self.steps if isinstance(step, SizedCall) and padded & {*step.step.buffers})
         distinct = {(call.step.name, *call.layouts.values()): call for call in calls if not self.is_rehearsed}
@@ -203,7 +205,7 @@ class SizedPlan:
             }
             for buffer in roles.keys() - memory.keys():
                 memory[buffer] = torch.zeros(self.nbytes(buffer), dtype=torch.uint8, device=self.kernels.device), 0
-            call(*call.arguments(memory))
+            invoke(call, call.arguments(memory))
         self.is_rehearsed = True
 
     def _packed(self, role: str, delay: int) -> Packing:
@@ -238,6 +240,7 @@ class SizedPlan:
             )
         ancestors: list[int] = []  # as bit sets
         result: list[list[int]] = []
+        depths: list[int] = []
         for earlier in waits:
             reached = 0
             result.append([])
@@ -246,4 +249,7 @@ class SizedPlan:
                     result[-1].append(j)
                     reached |= ancestors[j] | 1 << j
             ancestors.append(reached)
+            depths.append(1 + max((depths[j] for j in result[-1]), default=0))
+        if (len(result) - max(depths, default=0)) * _STEPS_A_BRANCH <= len(result):
+            return [[i - 1] if i else [] for i in range(len(result))]
         return result

@@ -184,7 +184,8 @@ class StageReplayer(UncapturedStage):
             root, start = outside[buffer]
             if start + sized.nbytes(buffer) > root.untyped_storage().nbytes():
                 self.staged.add(buffer)
-        sized.rehearse({buffer: place for buffer, place in outside.items() if buffer not in unknown}, padded)
+        assert self.run.safety is not None
+        sized.rehearse({b: place for b, place in outside.items() if b not in unknown}, padded, self.run.safety.invoke)
         recording = Recording(sized, around.table, self.moving, addresses, self.staged, self.loose)
         with record(sized.kernels.device, memory.stream, memory.pool.handle, sized.plan.calls) as recorder:
             recording.record(recorder, outside, (memory.arena, around.scratch_start))

@@ -37,7 +37,12 @@ class Runner:
     """Takes the list of an Executable's arguments, which it overwrites, and returns the list of its outputs."""
 
     def __init__(
-        self, executable: Executable, kernels: KernelCache, options: RunOptions, source: PlanSource | None = None
+        self,
+        executable: Executable,
+        kernels: KernelCache,
+        options: RunOptions,
+        source: PlanSource | None = None,
+        pieces: CaptureSafety | None = None,
     ) -> None:
         self.executable, self.options = executable, options
         self.backend, self.device = kernels.backend, executable.device
@@ -47,24 +52,24 @@ class Runner:
         self.readers = [_reader(symbol) for symbol in executable.needed_symbols]
         is_backward = executable.kind == "backward"
         self.monitor = SlowPathMonitor(options, next(iter(executable.lines.values()), None), is_backward)
-        self.safety = CaptureSafety(self.backend, executable.lines, bool(executable.conditions))
+        self.safety = CaptureSafety(self.backend, executable.lines, pieces)
         self.ranges = Ranges(executable, self.backend, source, options.capture_sizes)
         # These do not refer to the runner, so that dropping it frees its memory at once.
         self.fit = lru_cache(_REMEMBERED_FITS)(self.ranges.fit)
         sizing = lru_cache(_REMEMBERED_SIZINGS)(partial(_sizing, kernels, None if self.never else self.safety))
         self.uncaptured = lru_cache(_REMEMBERED_SIZINGS)(partial(_uncaptured, sizing))
-        self.checker = lru_cache(_REMEMBERED_SIZINGS)(partial(_checker, executable)) if is_backward else None
+        self.checker = ArgumentChecker(executable) if is_backward else None
         self.binder = Binder(executable, kernels, options, self.monitor, self.safety, sizing)
         self.whole = None
         if executable.whole and options.conditions and not _why_never_recorded(executable.whole, self.backend, options):
-            self.whole = Runner(executable.whole, kernels, options, source)
+            self.whole = Runner(executable.whole, kernels, options, source, self.safety)
 
     def __call__(self, args: list[Any]) -> list[Any]:
         if (switch := self.backend.switch_to(self.device)) is not None:
             with switch:
                 return self(args)
         sizes = tuple([read(args) for read in self.readers]) if self.readers else ()
-        if self.checker and (obstacle := self.checker(sizes).obstacle(args)):
+        if self.checker and (obstacle := self.checker.obstacle(sizes, args)):
             return self._run_eagerly(obstacle, args)
         if LISTENERS and not self.never:
             for listen in list(LISTENERS):
@@ -83,13 +88,13 @@ class Runner:
         if self.safety.forbidden or self.backend.is_capturing(self.device):
             return None
         sizes = tuple([read(args) for read in self.readers]) if self.readers else ()
-        if self.checker and self.checker(sizes).obstacle(args):
+        if self.checker and self.checker.obstacle(sizes, args):
             return None
         fit = self.fit(sizes)
         if not isinstance(outcome := self.binder.replay(fit, args), str):
             return outcome
-        is_warm = all(map(self.safety.has_watched, fit.tuned.executable.plans)) and self.safety.set_up
-        return None if is_warm else self._run_uncaptured(outcome, fit, args)
+        needs_watching = any(self.safety.obstacle(run.plan, run.padded) for run in fit.tuned.executable.runs)
+        return self._run_uncaptured(outcome, fit, args) if needs_watching else None
 
     def record_ahead(self, symbols: Symbols, weights: list[Any]) -> str | None:
         """Records the range of these sizes with no call at hand. Returns the reason, if there is no room for it."""
@@ -128,11 +133,6 @@ def _reader(symbol: Symbol) -> Callable[[list[Any]], int]:
         return lambda args: args[index]
     method = getattr(Tensor, symbol.read)
     return lambda args: method(args[index], dim)
-
-
-def _checker(executable: Executable, sizes: tuple[int, ...]) -> ArgumentChecker:
-    names = (symbol.name for symbol in executable.needed_symbols)
-    return ArgumentChecker(executable, dict(zip(names, sizes, strict=True)))
 
 
 def _sizing(kernels: KernelCache, safety: CaptureSafety | None, fit: Fit) -> SizedExecutable:

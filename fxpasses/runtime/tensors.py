@@ -100,8 +100,8 @@ class LayoutChecker:
         self.layout, self.device, self.origin, self.may_overlap = layout, device, origin, may_overlap
         self.passes: Callable[[Any], bool] = lambda value: False
 
-    def conform(self, value: Any) -> Tensor:
-        tensor = conform(value, self.layout, self.device, self.origin, self.may_overlap)
+    def conform(self, value: Any, origin: str = "") -> Tensor:
+        tensor = conform(value, self.layout, self.device, origin or self.origin, self.may_overlap)
         self.passes = likeness_test(tensor)
         return tensor
 

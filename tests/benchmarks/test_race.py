@@ -198,3 +198,7 @@ def test_the_float32_run_ignores_autocast(enter):
 
     one = enter(make)
     assert one.expected[0].dtype == torch.bfloat16 and one.observe_in_float32()[0].dtype == torch.float32
+
+
+def test_a_captured_step_needs_cuts():
+    assert race.lineup("bert_b1", ["fxpasses-captured"]) == [] != race.lineup("serve", ["fxpasses-captured"])

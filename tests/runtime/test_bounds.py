@@ -2,13 +2,19 @@
 
 import gc
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fxpasses.devices import InterpreterBackend
+from fxpasses.executable.helpers import COPY
+from fxpasses.executable.plans import KernelLaunch, LaunchPlan, LibraryCall
+from fxpasses.runtime import KernelCache
 from fxpasses.runtime.buffers import BufferPool
+from fxpasses.runtime.launching import SizedPlan
 from fxpasses.runtime.replay import StageReplayer
 from tests.comparing import check, same
 from tests.runtime.custom_ops import HOST, MIX, mix, mixed
@@ -214,6 +220,15 @@ def test_independent_branches_and_dependent_kernels_keep_their_order(kernel_targ
     inputs = torch.randn(5, 8, width, device=kernel_target.device)
     same([compiled(x, weights) for x in inputs], [fn(x, weights) for x in inputs], atol=1e-4)
     kernel_target.assert_replayed()
+
+
+@pytest.mark.parametrize(("length", "is_one_chain"), [(4, False), (40, True)])
+def test_a_lone_branch_of_a_long_graph_joins_the_chain(length, is_one_chain):
+    call = LibraryCall("aten::sin.default", (), {}, (), False, False, False, frozenset(), "", ())
+    launch = KernelLaunch(COPY, 1, (), (), True, False, ())
+    steps = [launch, call, *(replace(launch, after=(i,)) for i in range(1, length))]
+    kernels = KernelCache(InterpreterBackend(), torch.device("cpu"), None)
+    assert SizedPlan(LaunchPlan((), (), (), tuple(steps), {}), {}, kernels).after[1] == [0] * is_one_chain
 
 
 def test_a_settled_call_takes_no_slow_path(kernel_target, monkeypatch):

@@ -18,7 +18,8 @@ def interrupted(call, line, modules=("fxpasses.runtime", "fxpasses.devices")):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if not frame.f_globals.get("__name__", "").startswith(modules):
+        # Unlike a signal, a tracer can raise as a `with` block ends, which would leave the interpreter's lock held.
+        if not frame.f_globals.get("__name__", "").startswith(modules) or frame.f_code.co_name == "to_interpret":
             return None
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt
@@ -67,6 +68,43 @@ def test_a_replay_that_changes_loans(kernel_target):
         seen.clear()
         same([compiled(row) for row in rows], list(rows.sin() * 2 + 1), f"after an interrupt at line {line}")
         same(seen, list(rows.sin()), f"arguments after an interrupt at line {line}")
+    assert line
+
+
+def test_a_replay_at_another_size(kernel_target):
+    """One partition serves the range, and the other has a recording for each size."""
+
+    def fn(x):
+        return mix(x - x.mean()).sort().values * 2
+
+    compiled = kernel_target.compile(fn, split_ops=MIX, dynamic=True)
+    first, second = (torch.randn(size, device=kernel_target.device) for size in (9, 14))
+    for x in (first, second) * 2:
+        compiled(x)
+    for line in itertools.count():
+        compiled(first)
+        if not interrupted(lambda: compiled(second), line):
+            break
+        x = (first, second)[line % 2]
+        same(compiled(x), fn(x), f"after an interrupt at line {line}")
+    assert line
+
+
+def test_memory_that_grows(kernel_target, monkeypatch):
+    def fn(x):
+        y = x.sin()
+        return mix(y - y.mean()) + y.cumsum(0)
+
+    monkeypatch.setattr("fxpasses.runtime.streams._OUTGROWN_BYTES", 0)
+    small, large = (torch.randn(size, device=kernel_target.device) for size in (7, 200))
+    for line in itertools.count(0, 7):
+        torch.compiler.reset()
+        compiled = kernel_target.compile(fn, split_ops=MIX, dynamic=True)
+        for x in (small, small, large):
+            compiled(x)
+        if not interrupted(lambda f=compiled: f(large), line, ("fxpasses.runtime.streams", "fxpasses.runtime.binding")):
+            break
+        same([compiled(x) for x in (small, large, small)], [fn(x) for x in (small, large, small)], atol=1e-4)
     assert line
 
 

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxpasses
 from benchmarks.workloads import Decoder
@@ -104,6 +105,22 @@ def test_other_calls_that_keep_rows_apart(kernel_target, poison, name):
     assert (kernel_target.count("captures"), kernel_target.count("uncaptured_runs")) == (1, 1)
 
 
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_attention_trains_on_a_padded_batch(cuda_target, poison, kernel):
+    def fn(x):
+        return F.scaled_dot_product_attention(x * 2, x.sin(), x.cos(), is_causal=True) + 1
+
+    compiled = cuda_target.compile(fn, fullgraph=True)
+    for size in (13, 13, 14, 13):
+        x = rows(size, 2, 64, 64, device="cuda", dtype=torch.float16).requires_grad_()
+        poison.spread()
+        with sdpa_kernel(getattr(SDPBackend, kernel)):
+            results = compiled(x), fn(x)
+            ours, theirs = ((y, *torch.autograd.grad(y, x, torch.ones_like(y))) for y in results)
+        same(ours, theirs, atol=3e-2, rtol=3e-2)
+    assert cuda_target.count("uncaptured_runs") == 2
+
+
 def sorts_rows(x):
     return mix(x.sin()).sort(0).values * 2
 
@@ -113,7 +130,7 @@ def test_a_call_that_mixes_rows_keeps_only_its_own_partition_exact(kernel_target
     assert kernel_target.count("captures") == 1 + 2
     assert kernel_target.count("uncaptured_reasons") == {"first_call": 2, "new_sizes": 3}
     report = kernel_target.explain(sorts_rows, MIX)(rows(9, 3, device=kernel_target.device))
-    assert "aten::sort.default cannot run on padded rows" in str(report)
+    assert "aten::sort.default cannot be padded along a symbolic size" in str(report)
 
 
 def test_exact_stages_hear_of_buffers_that_moved_meanwhile(kernel_target):
@@ -194,6 +211,12 @@ def test_each_range_gets_its_own_templates(kernel_target):
         compiled(inputs[0])
     same([compiled(x) for x in inputs], [F.linear(x, weight) for x in inputs], atol=1e-2, rtol=1e-2)
     assert seen == [(4, {"m"}), (32, {"m"})], "a later range keeps the heuristics that its graph was compiled under"
+
+
+def test_a_report_is_of_the_calls_own_range(kernel_target):
+    weight = torch.randn(16, 16, device=kernel_target.device)
+    reports = [kernel_target.explain(torch.mm)(rows(size, 16, device=kernel_target.device), weight) for size in (5, 50)]
+    assert [report.products[0].product for report in reports] == ["mm float32 8x16x16", "mm float32 64x16x16"]
 
 
 def test_a_table_has_entries_for_each_range_and_one_may_serve_them_all(kernel_target, tmp_path):
