@@ -27,10 +27,6 @@ class Generated:
     chosen: Mapping[Source, frozenset[Tiling]]  # for the products in each kernel
 
 
-def generate(graph: fx.Graph, selector: Selector) -> Generated:
-    return tuned(lowered(graph, selector.target), selector)
-
-
 def lowered(graph: fx.Graph, target: Target) -> Program[LoweredStep]:
     return verify(lower(graph, target, torch.are_deterministic_algorithms_enabled()), "lowering")
 

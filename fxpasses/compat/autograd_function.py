@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from fxpasses.compat.probing import private_apis_for, take_a_slower_way
+from fxpasses.compat.quick_calls import without_autocast
 from fxpasses.compat.tensor_internals import is_transformed
 
 with private_apis_for("tracing"):
@@ -63,7 +64,6 @@ def _lean_forward(function: Any) -> Callable[..., Any]:
         i for i, x in enumerate(meta.output_info) if issubclass(x.raw_type, torch.Tensor) and not x.requires_grad
     ]
     note_streams = getattr(runtime_wrappers, "_snapshot_external_objects", None)
-    without_autocast = torch._C._DisableAutocast
 
     def forward(ctx: Any, *args: Any) -> tuple[Any, ...]:
         with without_autocast():  # the graph has its casts already

@@ -1,7 +1,7 @@
 """Ways into torch that cost microseconds less than the public ones.
 
-Needs: The guard that skips autograd's layers, the allocator and the view maker of Dynamo's C module, and the profiler's
-    flag.
+Needs: The guards that skip autograd's and autocast's layers, the allocator and the view maker of Dynamo's C module,
+    and the profiler's flag.
 Why: A replay pays for each of them once a cut op.
 Versions: torch 2.11 to 2.16.
 Probe: The view maker is tried on a sample, and the allocator is looked up by name.
@@ -24,6 +24,7 @@ with private_apis_for("running compiled graphs"):
     guards: Any = torch._C._dynamo.guards
     # AOTAutograd has already done autograd's part, so ops skip those layers of the dispatcher.
     below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+    without_autocast = torch._C._DisableAutocast
 
 
 def works_on_a_sample(probe: Callable[[torch.Tensor], object], feature: str) -> bool:

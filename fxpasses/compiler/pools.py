@@ -6,18 +6,19 @@ import dataclasses
 
 from fxpasses.executable.definition import Executable
 from fxpasses.executable.formulas import value_at
+from fxpasses.executable.joining import joined_lives
 
 
 def with_pools(executable: Executable) -> Executable:
-    """A shared root takes the smallest free pool that would hold it at the traced sizes, else a new one."""
-    traced = {name: value for plan in executable.plans for name, value in plan.hints.items()}
-    buffers = dict(executable.buffers)
+    """A shared root takes the smallest free pool that would hold it at the plans' hints, else a new one."""
+    hints = {name: value for plan in executable.plans for name, value in plan.hints.items()}
+    buffers, lives = dict(executable.buffers), joined_lives(executable)
     sizes: list[int] = []
     busy_until: dict[int, int] = {}
     for root, buffer in executable.buffers.items():
         if buffer.home in ("private", "escaping"):
             continue
-        (first, last), pool, nbytes = executable.lives[root], len(sizes), value_at(buffer.nbytes, traced)
+        (first, last), pool, nbytes = lives[root], len(sizes), value_at(buffer.nbytes, hints)
         if buffer.home == "shared":
             free = [n for n, end in busy_until.items() if end < first and sizes[n] >= nbytes]
             pool = min(free, key=sizes.__getitem__, default=pool)

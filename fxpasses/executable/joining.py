@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fxpasses.executable.definition import Executable
-from fxpasses.executable.formulas import Number, plus
+from fxpasses.executable.formulas import Number, plus, symbols_used
 from fxpasses.executable.plans import Address, BufferSpec, KernelLaunch, LaunchPlan, LibraryCall, TensorRef
 from fxpasses.executable.stages import CallOp, RunPlan, Stage
 from fxpasses.ops.nests import map_leaves
@@ -31,6 +31,15 @@ def joined(executable: Executable) -> Executable:
         stages.append(Stage(f"{group[0].name} to {group[-1].name}", "captured", (*before, run)))
     buffers = {root: buffer for root, buffer in executable.buffers.items() if root not in inner}
     return replace(executable, stages=tuple(stages), buffers=buffers)
+
+
+def joined_lives(executable: Executable) -> dict[int, tuple[int, int]]:
+    """The roots' lives, as long as joining will make them: a joined stage holds all of its roots from start to end."""
+    spans: list[tuple[int, int]] = []
+    for group in _groups(executable.stages):
+        times = range(len(spans), len(spans) + sum(len(stage.steps) for stage in group))
+        spans += [(times[0], times[-1]) if len(group) > 1 else (time, time) for time in times]
+    return {root: (spans[first][0], spans[last][1]) for root, (first, last) in executable.lives.items()}
 
 
 def _groups(stages: Sequence[Stage]) -> Iterator[list[Stage]]:
@@ -118,6 +127,8 @@ class _Joiner:
                 self.steps.append(replace(step, args=args, after=after, waits=waits))
             else:
                 kwargs, results = map_leaves(moved, (step.kwargs, step.results))
-                self.steps.append(replace(step, args=args, kwargs=kwargs, results=results, after=after))
+                call = replace(step, args=args, kwargs=kwargs, results=results, after=after)
+                # Its operands may now lie anywhere inside other buffers, with no room for padding.
+                self.steps.append(replace(call, exact=step.exact | symbols_used([it.layout for it in call.tensors])))
         awaited = {earlier for step in plan.steps for earlier in step.after}
         self.ends = tuple(first + i for i in range(len(plan.steps)) if i not in awaited) or self.ends

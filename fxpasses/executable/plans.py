@@ -141,12 +141,6 @@ class LaunchPlan:
         return symbols_used(offsets).union(*(call.exact for call in self.calls))
 
     @cached_property
-    def padded(self) -> tuple[TensorRef, ...]:
-        """The tensors that a recording hands to library calls with more rows than they have."""
-        tensors = (tensor for call in self.calls for tensor in call.tensors)
-        return tuple(tensor for tensor in tensors if symbols_used(tensor.layout.sizes) - self.exact)
-
-    @cached_property
     def users(self) -> dict[int, list[int]]:
         """For each buffer that a step touches, those steps."""
         users: dict[int, list[int]] = {}

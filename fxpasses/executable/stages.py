@@ -14,7 +14,7 @@ from typing import Any, Literal
 from fxpasses.executable.formulas import Number, symbols_used
 from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import Callee
-from fxpasses.executable.plans import LaunchPlan, LibraryCall
+from fxpasses.executable.plans import LaunchPlan, LibraryCall, TensorRef
 from fxpasses.ops.nests import leaves
 
 
@@ -104,10 +104,10 @@ class RunPlan:
     @cached_property
     def exact(self) -> frozenset[str]:
         """The symbols of which each value needs a recording of its own."""
-        plan = self.plan
+        plan, starts = self.plan, [start for _, start in self.places.values()]
         # A copy with room for padding would not do for an input that is written.
-        fixed = [tensor.layout.sizes for tensor in plan.padded if not plan.library_buffers.get(tensor.buffer, True)]
-        return plan.exact | symbols_used([fixed, [start for _, start in self.places.values()]])
+        tensors = (it for call in plan.calls for it in call.tensors if not plan.library_buffers.get(it.buffer, True))
+        return plan.exact | symbols_used([starts, [tensor.layout.sizes for tensor in tensors]])
 
     @property
     def exact_calls(self) -> list[LibraryCall]:
@@ -116,9 +116,15 @@ class RunPlan:
         return [call for call in self.plan.calls if call.exact] or list(unpadded)
 
     @cached_property
-    def padded(self) -> set[int]:
-        """The plan's buffers that need room for padding."""
-        return {tensor.buffer for tensor in self.plan.padded if symbols_used(tensor.layout.sizes) - self.exact}
+    def padded(self) -> dict[LibraryCall, list[TensorRef]]:
+        """The calls that a recording makes on more rows than there are, each with the tensors that have those rows."""
+        calls = self.plan.calls
+        found = {call: [it for it in call.tensors if symbols_used(it.layout.sizes) - self.exact] for call in calls}
+        return {call: tensors for call, tensors in found.items() if tensors}
+
+    @cached_property
+    def padded_buffers(self) -> set[int]:
+        return {tensor.buffer for tensors in self.padded.values() for tensor in tensors}
 
     @property
     def made(self) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 from fxpasses.errors import CompileError
 from fxpasses.executable.definition import Executable
 from fxpasses.executable.formulas import symbols_used, value_at
+from fxpasses.executable.joining import joined
 from fxpasses.executable.plans import KernelLaunch, LaunchPlan, TensorRef
 from fxpasses.executable.stages import CallOp, CheckLayout, MakeView, RunPlan
 
@@ -39,7 +40,7 @@ def _faults(executable: Executable) -> Iterator[str]:
     if executable.plans and executable.target is None:
         yield "it has launch plans, but no target"
     if executable.whole:
-        yield from (f"in its whole form, {fault}" for fault in _faults(executable.whole))
+        yield from (f"in its whole form, {fault}" for fault in _faults(joined(executable.whole)))
     for other in filter(None, (executable.fallback, *executable.references.values())):
         yield from ["its ATen form has launch plans"] if other.runs else _faults(other)
 

@@ -142,11 +142,14 @@ class OpCall:
             return False
         return self.argument("train", self.kwargs.get("training")) is not False
 
-    def keeps_rows_apart(self, rank: int) -> bool:
-        """Whether rows that are added to its operands, whatever they hold, leave the other rows' results alone."""
-        if self.facts.name in tables.ALONG_A_DIMENSION:
-            return rank > 1 and self.by_name()["dim"] not in (0, -rank)
-        return self.facts.name in tables.ROW_WISE and not self.argument("dropout_p")
+    def row_operands(self, rank: int) -> list[Any] | None:
+        """Those that may be given more rows, of any values, with no effect on the others. None if it mixes rows."""
+        name, named = self.facts.name, self.by_name()
+        if name in tables.ALONG_A_DIMENSION:
+            return [named["self"]] if rank > 1 and named["dim"] not in (0, -rank) else None
+        if name not in tables.ROW_WISE or named.get("dropout_p"):
+            return None
+        return [value for key, value in named.items() if key not in tables.SHARED_BY_ROWS or name.endswith("bmm")]
 
     def waits(self, value: Callable[[Any], Any]) -> bool:
         """Whether the host waits for a value from the device. `value` gives an argument's fake value."""

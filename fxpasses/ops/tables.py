@@ -56,6 +56,8 @@ ROW_WISE = in_aten(
     "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
     "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward"
 )
+# These operands of theirs have no such rows, apart from a batched product's mat2.
+SHARED_BY_ROWS = frozenset("mat2 weight bias scale_b scales qScaleAndZeros".split())
 # The same holds for these, unless their `dim` is the first.
 ALONG_A_DIMENSION = in_aten("sort topk cumsum cumprod")
 

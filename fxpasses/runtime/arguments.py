@@ -18,7 +18,7 @@ _REMEMBERED_SIZES = 1024
 
 
 class ArgumentChecker:
-    """Saved tensors of one symbolic layout share a checker, so that a new size has few of them to set up."""
+    """Inputs of one role have like flags, and share a symbolic layout's checker. So a new size sets up few."""
 
     def __init__(self, executable: Executable) -> None:
         names, device, checks = (

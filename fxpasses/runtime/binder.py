@@ -12,7 +12,7 @@ from weakref import WeakSet
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxpasses.compat.probing import private_apis_for
-from fxpasses.compat.quick_calls import below_autograd, is_profiling
+from fxpasses.compat.quick_calls import below_autograd, is_profiling, without_autocast
 from fxpasses.executable.definition import Executable
 from fxpasses.runtime.admission import Popularity
 from fxpasses.runtime.binding import Binding, ExactStages
@@ -80,7 +80,7 @@ class Binder:
                 binding = state.likely[clue] = found
             binding.uses += 1
             if fit.exact:
-                exact = binding.exact.get(fit.exact) or self._exact(state, binding, fit)
+                exact = binding.exact.get(fit.exact) or self._exact(binding, fit)
                 if isinstance(exact, str):
                     if self.is_whole or not binding.ranged:
                         return exact
@@ -109,7 +109,7 @@ class Binder:
             if isinstance(binding := self._find(state, fit, self.static, weights, is_warm=True), str):
                 return binding
             binding.resize(fit)
-            with below_autograd():
+            with below_autograd(), without_autocast():
                 binding.record_ahead(weights)
             return None
         finally:
@@ -144,7 +144,7 @@ class Binder:
                 reason = self._novelty(key, fit)
                 if (reason and not is_warm) or static is not self.static:
                     return reason or "new_weights"
-                if not self._has_vacancy(state, key):
+                if not self._has_vacancy(key):
                     return "max_recordings"
             sizing = self.sizing(fit.range)
             others = sum(other.nbytes for other in self.states if other is not state)
@@ -182,34 +182,32 @@ class Binder:
             for state in self.states:
                 state.likely.clear()
 
-    def _has_vacancy(self, state: StreamState, key: Key) -> bool:
-        """Only this call's own state can give one up, since the others may be in use."""
-        if sum(len(each.bindings) for each in self.states) < self.options.max_recordings:
-            return True
-        if state.bindings:
-            other, rarest = min(state.bindings.items(), key=lambda item: (not item[1].is_dead, item[1].uses))
-            if self.popularity.displaces(key, rarest) or any(ref.expired() for ref in rarest.weights):
-                self.popularity.remember(other, rarest)
-                state.forget(other)
-                return True
-        return False
+    def _has_vacancy(self, key: Key) -> bool:
+        """A call that is using the binding that gives way keeps it alive until it ends."""
+        held = [(state, binding) for state in self.states for binding in state.bindings.values()]
+        if (has_room := len(held) < self.options.max_recordings) or not held:
+            return has_room
+        state, rarest = min(held, key=lambda pair: (not pair[1].is_dead, pair[1].uses))
+        if not (self.popularity.displaces(key, rarest) or any(ref.expired() for ref in rarest.weights)):
+            return False
+        self.popularity.remember(rarest.key, rarest)
+        state.forget(rarest.key)
+        return True
 
-    def _exact(self, state: StreamState, binding: Binding, fit: Fit) -> ExactStages | str:
+    def _exact(self, binding: Binding, fit: Fit) -> ExactStages | str:
         """The same rules, for the stages that need recordings for each size."""
         with self.lock:
             key = binding.key, fit.exact
             if not self.popularity.count(key):
                 return "new_sizes"
-            if sum(len(each.exact) for each in self._bindings()) >= self.options.max_recordings:
-                held = [(each, sizes) for each in state.bindings.values() for sizes in each.exact]
-                if not held:
-                    return "max_recordings"
+            held = [(each, sizes) for each in self._bindings() for sizes in each.exact]
+            if held and len(held) >= self.options.max_recordings:
                 owner, sizes = min(held, key=lambda pair: (not pair[0].is_dead, pair[0].exact[pair[1]].uses))
                 if not (owner.is_dead or self.popularity.displaces(key, owner.exact[sizes])):
                     return "max_recordings"
                 self.popularity.remember((owner.key, sizes), owner.exact.pop(sizes))
-                owner.choose(owner.unrecorded)
-            self.monitor.recorded(fit.tuned.exact_ops)
+            if not self.is_whole:  # whose sizes replay in pieces meanwhile
+                self.monitor.recorded(fit.tuned.exact_ops)
             return binding.add_exact(fit, self.popularity.uses[key] - 1)
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from fxpasses.devices import DeviceBackend
 from fxpasses.diagnostics.notices import warn
-from fxpasses.executable.plans import LaunchPlan, LibraryCall
+from fxpasses.executable.plans import LibraryCall
+from fxpasses.executable.stages import RunPlan
 from fxpasses.ops.nests import leaves
 from fxpasses.ops.tables import COLLECTIVE_NAMESPACES
 from fxpasses.runtime.launching import SizedCall
@@ -28,14 +29,15 @@ class CaptureSafety:
         self.forbidden: set[str] = set()
         self.set_up: set[tuple[int, str]] = pieces.set_up if pieces else set()  # the ops that each thread has run
 
-    def obstacle(self, plan: LaunchPlan, padded: Set[int]) -> str | None:
-        """Why this thread may not record the plan now. Calls that touch `padded` buffers will be rehearsed."""
+    def obstacle(self, run: RunPlan) -> str | None:
+        """Why this thread may not record the plan now. Its padded calls will be rehearsed first."""
+        plan = run.plan
         if any(call.name in self.forbidden or _place(call) in self.suspects for call in plan.calls):
             return "unsafe_op"
         if not all(_place(call) in self.cleared for call in plan.calls if _needs_watching(call)):
             return "first_call"
         # Libraries set up a thread's handles on first use, which a capture does not allow.
-        thread, calls = threading.get_ident(), (call for call in plan.calls if padded.isdisjoint(call.buffers))
+        thread, calls = threading.get_ident(), (call for call in plan.calls if call not in run.padded)
         return None if all((thread, call.name) in self.set_up for call in calls) else "new_thread"
 
     def forbid(self, name: str, why: str) -> None:

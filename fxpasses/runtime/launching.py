@@ -149,7 +149,7 @@ class SizedPlan:
                 self.born[users[0]].append(buffer)
             if role == "scratch" or (role == "result" and len(users) > 1):
                 self.dead[users[-1]].append(buffer)
-        self.is_rehearsed = False
+        self.rehearsed: set[Any] = set()
 
     @cached_property
     def steps(self) -> list[SizedLaunch | SizedCall]:
@@ -193,20 +193,6 @@ class SizedPlan:
                 follows_kernel = True
             for buffer in dead:
                 del memory[buffer]
-
-    def rehearse(self, outside: Memory, padded: Set[int], invoke: Callable[[SizedCall, Any], Any]) -> None:
-        """Makes each padded call once, on zeros. A library may tune itself for a new size, but not in a capture."""
-        calls = (step for step in self.steps if isinstance(step, SizedCall) and padded & {*step.step.buffers})
-        distinct = {(call.step.name, *call.layouts.values()): call for call in calls if not self.is_rehearsed}
-        for call in distinct.values():
-            roles = {buffer: self.plan.buffers[buffer].role for buffer in call.step.buffers}
-            memory = {
-                b: outside[b] for b, role in roles.items() if role == "input" and b in outside and b not in padded
-            }
-            for buffer in roles.keys() - memory.keys():
-                memory[buffer] = torch.zeros(self.nbytes(buffer), dtype=torch.uint8, device=self.kernels.device), 0
-            invoke(call, call.arguments(memory))
-        self.is_rehearsed = True
 
     def _packed(self, role: str, delay: int) -> Packing:
         users = self.plan.users

@@ -42,14 +42,14 @@ class PlanSource(Protocol):
 
 def octave(size: int, symbol: Symbol, capture_sizes: Sequence[int] | None) -> Bounds:
     tops = [0, *(capture_sizes or ())]
-    if size < 1:
-        return size, size
-    if (i := bisect_left(tops, size)) < len(tops):
-        below, top = tops[i - 1], tops[i]
+    power = 1 << (abs(size) - 1).bit_length()
+    if size <= 0:  # a Python int, such as the end of a slice
+        low, top = (-power, -(power // 2) - 1) if size else (0, 0)
+    elif (i := bisect_left(tops, size)) < len(tops):
+        low, top = tops[i - 1] + 1, tops[i]
     else:
-        top = 1 << (size - 1).bit_length()
-        below = max(top // 2, tops[-1])
-    return max(below + 1, symbol.low or 1), min(top, symbol.high or top)
+        low, top = max(power // 2, tops[-1]) + 1, power
+    return max(low, low if symbol.low is None else symbol.low), min(top, top if symbol.high is None else symbol.high)
 
 
 class TunedExecutable:
@@ -71,11 +71,11 @@ class TunedExecutable:
         self.unshared = [name for name in self.ranged if all(name in run.exact for run in executable.runs)]
         self.exact_ops = list(dict.fromkeys(call.name for run in executable.runs for call in run.exact_calls))
         self.cells = list(dict.fromkeys([*(c for plan in plans for c in plan.cells), *((n, False) for n in copied)]))
-        self.padded = {tensor.layout.sizes[:-1] for plan in plans for tensor in plan.padded}
+        self.padded = {it.layout.sizes[:-1] for run in executable.runs for rows in run.padded.values() for it in rows}
 
     def parts(self, name: str, tops: Symbols) -> int:
         """Into how many ranges this symbol's octave is cut."""
-        shapes = (sizes for sizes in self.padded if name in symbols_used(sizes) and name not in self.exact)
+        shapes = (sizes for sizes in self.padded if name in symbols_used(sizes))
         rows = max((math.prod(value_at(size, tops) for size in sizes) for sizes in shapes), default=0)
         return 1 if rows <= _FREE_ROWS else 2 if rows <= 2 * _FREE_ROWS else 4
 
@@ -162,19 +162,21 @@ class Ranges:
         if tuned.padded and not self.capture_sizes:
             tops = {**symbols, **{name: top for name, (_, top) in bounds.items()}}
             for name, (low, top) in bounds.items():
-                width = max((1 << (top - 1).bit_length()) // 2 // tuned.parts(name, tops), 1)
-                end = -(-symbols[name] // width) * width
-                bounds[name] = max(end - width + 1, low), min(end, top)
+                if (parts := tuned.parts(name, tops)) > 1:
+                    width = max((1 << (top - 1).bit_length()) // 2 // parts, 1)
+                    end = -(-symbols[name] // width) * width
+                    bounds[name] = max(end - width + 1, low), min(end, top)
         return bounds
 
-    def fit(self, sizes: tuple[int, ...]) -> Fit:
+    def fit(self, sizes: tuple[int, ...], shares: bool = True) -> Fit:
+        """Unless it `shares`, the range holds these sizes alone."""
         symbols = dict(zip(self.symbols, sizes, strict=True))
         tuned, found = self.tuned(symbols), None
         if not self.capture_sizes or all(symbols[name] <= self.capture_sizes[-1] for name in tuned.ranged):
             alone = {name: (symbols[name], symbols[name]) for name in tuned.ranged}
             bounds = self.bounds(tuned, symbols) | {name: alone[name] for name in tuned.unshared}
             found = self._range(tuned, bounds, symbols)
-            if not found.holds(symbols):
+            if not (shares and found.holds(symbols)):
                 found = self._range(tuned, alone, symbols)
         return Fit(symbols, tuned, found, tuple([symbols[name] for name in tuned.exact]))
 

@@ -93,7 +93,7 @@ class StageReplayer(UncapturedStage):
         for buffer in plan.users.keys() - self.moving.keys():
             in_arena = plan.buffers[buffer].role == "scratch" or step.places.get(buffer, (-1,))[0] in executable.buffers
             # A weight may be copied for its padding. Then there are library calls, and the arena stays put too.
-            if in_arena or (buffer in step.padded and buffer in step.places):
+            if in_arena or (buffer in step.padded_buffers and buffer in step.places):
                 self.moving[buffer] = arena
         self.staged = staged_at_first(executable, step, run.sized.nbytes)
         self.loose: set[int] = set()
@@ -138,7 +138,7 @@ class StageReplayer(UncapturedStage):
             if status := self.launch():
                 launch_failed(status)
             return False
-        broken, reason = None, safety.obstacle(step.plan, step.padded)
+        broken, reason = None, safety.obstacle(step)
         if len(self.recordings) < _MAX_RECORDINGS and not reason:
             try:
                 self._record(roots, self.run.sized.kernels.backend.record)
@@ -157,7 +157,7 @@ class StageReplayer(UncapturedStage):
         unknown = {buffer for buffer, root in zip(step.places, roots, strict=True) if root is stand_in}
         if self.recordings or not step.plan.steps or record is None or safety is None:
             return
-        if (unknown - self.staged) & step.plan.library_buffers.keys() or safety.obstacle(step.plan, step.padded):
+        if (unknown - self.staged) & step.plan.library_buffers.keys() or safety.obstacle(step):
             return
         if not any(call.opaque for call in step.plan.calls):
             with suppress(BrokenCapture):  # the first call will meet it too, and warn
@@ -171,7 +171,7 @@ class StageReplayer(UncapturedStage):
         unknown: Set[int] = frozenset(),
     ) -> None:
         sized, around, addresses = self.run.sized, self.around, self._addresses(roots)
-        padded, outside, memory = self.run.step.padded, self.run.memory(roots), around.memory
+        padded, outside, memory = self.run.step.padded_buffers, self.run.memory(roots), around.memory
         assert memory is not None
         self.loose.update(i for i, address in enumerate(addresses) if address % 16)
         for earlier in self.recordings:
@@ -184,8 +184,7 @@ class StageReplayer(UncapturedStage):
             root, start = outside[buffer]
             if start + sized.nbytes(buffer) > root.untyped_storage().nbytes():
                 self.staged.add(buffer)
-        assert self.run.safety is not None
-        sized.rehearse({b: place for b, place in outside.items() if b not in unknown}, padded, self.run.safety.invoke)
+        self.run.rehearse({buffer: place for buffer, place in outside.items() if buffer not in unknown})
         recording = Recording(sized, around.table, self.moving, addresses, self.staged, self.loose)
         with record(sized.kernels.device, memory.stream, memory.pool.handle, sized.plan.calls) as recorder:
             recording.record(recorder, outside, (memory.arena, around.scratch_start))

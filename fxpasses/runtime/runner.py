@@ -56,7 +56,7 @@ class Runner:
         self.ranges = Ranges(executable, self.backend, source, options.capture_sizes)
         # These do not refer to the runner, so that dropping it frees its memory at once.
         self.fit = lru_cache(_REMEMBERED_FITS)(self.ranges.fit)
-        sizing = lru_cache(_REMEMBERED_SIZINGS)(partial(_sizing, kernels, None if self.never else self.safety))
+        sizing = lru_cache(_REMEMBERED_SIZINGS)(partial(_at_true_sizes, kernels, None if self.never else self.safety))
         self.uncaptured = lru_cache(_REMEMBERED_SIZINGS)(partial(_uncaptured, sizing))
         self.checker = ArgumentChecker(executable) if is_backward else None
         self.binder = Binder(executable, kernels, options, self.monitor, self.safety, sizing)
@@ -80,7 +80,11 @@ class Runner:
         fit = self.fit(sizes)
         if self.never or self.backend.is_capturing(self.device):
             return self._run_uncaptured(self.never or "outer_capture", fit, args)
-        outcome = self.binder.replay(fit, args)
+        if not isinstance(outcome := self.binder.replay(fit, args), str):
+            return outcome
+        # These sizes may fit where their range's top does not.
+        if outcome == "max_recording_bytes" and (alone := self.fit(sizes, False)).range is not fit.range:
+            outcome = self.binder.replay(alone, args)
         return self._run_uncaptured(outcome, fit, args) if isinstance(outcome, str) else outcome
 
     def run_whole(self, args: list[Any]) -> list[Any] | None:
@@ -93,7 +97,7 @@ class Runner:
         fit = self.fit(sizes)
         if not isinstance(outcome := self.binder.replay(fit, args), str):
             return outcome
-        needs_watching = any(self.safety.obstacle(run.plan, run.padded) for run in fit.tuned.executable.runs)
+        needs_watching = any(map(self.safety.obstacle, fit.tuned.executable.runs))
         return self._run_uncaptured(outcome, fit, args) if needs_watching else None
 
     def record_ahead(self, symbols: Symbols, weights: list[Any]) -> str | None:
@@ -135,7 +139,7 @@ def _reader(symbol: Symbol) -> Callable[[list[Any]], int]:
     return lambda args: method(args[index], dim)
 
 
-def _sizing(kernels: KernelCache, safety: CaptureSafety | None, fit: Fit) -> SizedExecutable:
+def _at_true_sizes(kernels: KernelCache, safety: CaptureSafety | None, fit: Fit) -> SizedExecutable:
     return SizedExecutable(fit.tuned.executable, fit.symbols, kernels, safety)
 
 

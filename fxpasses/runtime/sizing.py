@@ -17,7 +17,7 @@ from fxpasses.executable.stages import CheckLayout, MakeView, RunPlan
 from fxpasses.runtime.arena import Life, Packing, pack
 from fxpasses.runtime.capture_safety import CaptureSafety
 from fxpasses.runtime.kernels import KernelCache
-from fxpasses.runtime.launching import Memory, SizedPlan
+from fxpasses.runtime.launching import Memory, SizedCall, SizedPlan
 from fxpasses.runtime.tensors import LayoutChecker, require_memory
 
 _REMEMBERED_NAMES = 1024
@@ -92,7 +92,7 @@ def staged_at_first(executable: Executable, step: RunPlan, nbytes: Callable[[int
         if is_ours(executable, root):
             return False
         is_steady = root < len(executable.inputs) and executable.inputs[root].role != "argument"
-        return buffer in step.padded or (not is_steady and nbytes(buffer) <= _ALWAYS_STAGED_BYTES)
+        return buffer in step.padded_buffers or (not is_steady and nbytes(buffer) <= _ALWAYS_STAGED_BYTES)
 
     return {buffer for buffer, can in step.plan.library_buffers.items() if can and is_staged(buffer)}
 
@@ -116,6 +116,18 @@ class SizedRun:
 
     def run(self, roots: Sequence[Tensor]) -> None:
         self.sized.run(self.memory(roots), self.safety.invoke if self.safety else None)
+
+    def rehearse(self, outside: Memory) -> None:
+        """Makes each padded call once, on zeros. A library may tune itself for a new size, but not in a capture."""
+        sized, step, safety = self.sized, self.step, self.safety
+        assert safety is not None
+        weights = {b: it for b, it in outside.items() if b in self.read and b not in step.padded_buffers}
+        for call in (call for call in sized.steps if isinstance(call, SizedCall) and call.step in step.padded):
+            if (key := (call.step.name, *call.layouts.values())) not in sized.rehearsed:
+                zeros = partial(torch.zeros, dtype=torch.uint8, device=call.device)
+                memory = {b: weights.get(b) or (zeros(sized.nbytes(b)), 0) for b in call.step.buffers}
+                safety.invoke(call, call.arguments(memory))
+                sized.rehearsed.add(key)
 
 
 class SizedExecutable:
@@ -162,7 +174,7 @@ class SizedExecutable:
 
         def library_bytes(run: SizedRun) -> int:
             staged = staged_at_first(self.executable, run.step, run.sized.nbytes)
-            return run.sized.library_bytes + sum(map(run.sized.nbytes, staged & run.step.padded))
+            return run.sized.library_bytes + sum(map(run.sized.nbytes, staged & run.step.padded_buffers))
 
         needs: dict[Hashable, int] = {
             "arena": self.crossing.nbytes + max(run.sized.scratch.nbytes for run in self.runs.values()),

@@ -29,6 +29,11 @@ _ADVICE = {
         f"{_UNCAPTURED}: their buffers would take more than {{options.max_recording_bytes}} bytes. "
         "Raise the option max_recording_bytes.",
     ),
+    "capture_sizes": (
+        32,
+        f"{_UNCAPTURED}: each has had a symbolic size above the last of capture_sizes. "
+        "That option limits every such size, so add a larger top.",
+    ),
     "many_streams": (8, f"{_UNCAPTURED}: they come on too many streams, or too many at once. Use at most eight."),
     "moving_tensors": (
         32,
@@ -54,7 +59,7 @@ class SlowPathMonitor:
         """`exact_ops` are those that keep partitions from serving a range."""
         COUNTERS.uncaptured_runs += partitions
         COUNTERS.uncaptured_reasons[reason] += partitions
-        if reason in _ADVICE:
+        if reason in _ADVICE and not (reason == "capture_sizes" and self.calls):  # once some call was within them
             self._add(reason, 1, exact_ops)
 
     def settled(self) -> None:

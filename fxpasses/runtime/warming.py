@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -53,7 +54,8 @@ def warm_up(fn: Callable[..., Any], calls: Iterable[Any], *, up_to: int | None =
     refusals = set()
     for example, tops in progress(work, "warming up", len(work)):
         for symbols in _ranges_in(example.runner.ranges, example.symbols, tops):
-            refusals.add(example.runner.record_ahead(symbols, example.weights))
+            with suppress(ZeroDivisionError):  # no call can have these sizes
+                refusals.add(example.runner.record_ahead(symbols, example.weights))
     for remedy in (remedy for limit, remedy in _NO_ROOM.items() if limit in refusals):
         warn(f"warm_up had no room for some ranges, which will run with no CUDA graph. {remedy}.")
 

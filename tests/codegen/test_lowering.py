@@ -12,7 +12,7 @@ import fxpasses
 from fxpasses.codegen.ir.buffers import is_disjoint
 from fxpasses.codegen.ir.values import DTYPES
 from fxpasses.codegen.lower import decompositions, pointwise, strides
-from fxpasses.codegen.pipeline import generate
+from fxpasses.codegen.pipeline import lowered, tuned
 from fxpasses.codegen.templates import Selector
 from fxpasses.devices import InterpreterBackend
 from fxpasses.devices.building import compile_binary, compile_kernel
@@ -386,7 +386,7 @@ def test_indices_have_64_bits_only_past_2_to_the_31_elements(name, mode):
         graph = make_fx(HUGE[name], decompositions(), tracing_mode=mode)(*inputs).graph
         graph.output_node().args = (graph.output_node().all_input_nodes,)
         target = fxpasses.Target("cuda", "H100")
-        plan = generate(graph, Selector(target, None, None, None)).plan
+        plan = tuned(lowered(graph, target), Selector(target)).plan
         assert [variant.wide for source, variant in kernels_of([plan]) if source.ops] == [wide]
     ir = compile_kernel(plan.steps[0].source, Variant(wide=True), SM_90).asm["ttir"]
     assert not re.search(r"(arith\.(muli|addi)|tt\.addptr) .*i32", ir)

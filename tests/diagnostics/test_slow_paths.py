@@ -79,6 +79,12 @@ def test_too_few_recordings(kernel_target):
     assert kernel_target.count("uncaptured_reasons") == {"first_call": 1, "new_sizes": 2, "max_recordings": 29}
 
 
+def test_capture_sizes_that_no_call_is_within(kernel_target):
+    (message,) = warnings_at(kernel_target, [24] * 40, double, capture_sizes=[4, 8])
+    assert "add a larger top" in message
+    assert not warnings_at(kernel_target, [3, *[24] * 40], double, capture_sizes=[4, 9])
+
+
 def test_too_little_memory(kernel_target):
     compiled = kernel_target.compile(mixed, MIX, {"max_recording_bytes": 8})
     with our_warnings() as messages:

@@ -82,6 +82,14 @@ def test_a_frequent_key_displaces_a_rare_one(crowded):
     assert crowded([7] * 10) == 0
 
 
+def test_a_frequent_key_displaces_one_of_another_stream(cuda_target):
+    compiled = cuda_target.compile(mixed, MIX, {"max_recordings": 1}, dynamic=True)
+    call_at(compiled, [4, 4], "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        call_at(compiled, [8] * 10, "cuda")
+    assert cuda_target.count("captures") == 4
+
+
 def test_keys_that_were_frequent_long_ago_give_way(crowded):
     crowded([2, 3, 4, 5] * 30)
     crowded([7] * 70)

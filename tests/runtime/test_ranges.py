@@ -2,6 +2,8 @@
 
 import copy
 import random
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from benchmarks.workloads import Decoder
 from fxpasses.executable.definition import Symbol
 from fxpasses.runtime.ranges import octave
 from tests.comparing import same, same_grads
-from tests.runtime.custom_ops import HOST, MIX, Block, mix, mixed, remember
+from tests.runtime.custom_ops import HOST, MIX, Block, add_square, mix, mixed, remember
 
 LIBRARY = {"templates": ["aten"]}
 
@@ -37,6 +39,12 @@ def compare(target, poison, fn, sizes, *shape, options=None, dtype=None, **toler
 def test_octaves():
     free, bounded = (Symbol("s", 0, "value", 0, 2, high, 5, True) for high in (None, 100))
     assert [octave(size, free, None) for size in (2, 3, 4, 5, 129)] == [(2, 2), (3, 4), (3, 4), (5, 8), (129, 256)]
+    assert [octave(size, replace(free, low=None), None) for size in (-8, -5, -1, 0)] == [
+        (-8, -5),
+        (-8, -5),
+        (-1, -1),
+        (0, 0),
+    ]
     assert octave(70, bounded, None) == (65, 100)
     assert [octave(size, free, (6, 20)) for size in (6, 7, 21, 33)] == [(2, 6), (7, 20), (21, 32), (33, 64)]
 
@@ -119,6 +127,54 @@ def test_attention_trains_on_a_padded_batch(cuda_target, poison, kernel):
             ours, theirs = ((y, *torch.autograd.grad(y, x, torch.ones_like(y))) for y in results)
         same(ours, theirs, atol=3e-2, rtol=3e-2)
     assert cuda_target.count("uncaptured_runs") == 2
+
+
+def test_calls_beside_a_padded_one_run_once(kernel_target):
+    weight = torch.randn(8, 8, device=kernel_target.device)
+
+    def fn(x, total):
+        y = (x @ weight).softmax(1)
+        add_square(y[0], total)
+        return y + 1, torch.multinomial(y[1], 2, replacement=True)
+
+    def make_args(step):
+        return rows(9 + step, 8, device=kernel_target.device), torch.zeros(8, device=kernel_target.device)
+
+    compiled = kernel_target.compile(fn, options=LIBRARY)
+    for step in range(4):
+        runs = []
+        for f in (compiled, fn):
+            torch.manual_seed(step)
+            runs.append((f(*(args := make_args(step))), args, torch.rand(2, device=kernel_target.device)))
+        same(*runs)
+    assert kernel_target.count("replays") == 3
+
+
+@pytest.mark.parametrize("others", [(5, 7), (12,)], ids=["symbolic", "static"])
+def test_rows_that_only_a_guard_makes_equal_are_not_padded(kernel_target, others):
+    def fn(a, b, weight, *biases):
+        return torch.addmm(torch.cat(biases), torch.cat([a, b]), weight) + 1
+
+    make = partial(rows, device=kernel_target.device)
+    biases = [make(n, 8) if len(others) > 1 else make(n, 8).clone() for n in others]
+    args = make(9, 8), make(3, 8), make(8, 8).clone(), *biases
+    compiled = kernel_target.compile(fn, options=LIBRARY)
+    same([compiled(*args) for _ in range(3)], [fn(*args)] * 3)
+    kernel_target.assert_replayed()
+
+
+def test_negative_ints_have_ranges_too(kernel_target):
+    compiled, x = kernel_target.compile(lambda x, k: x[k:] * 2, dynamic=True), torch.randn(40, 4)
+    for k in range(-17, -33, -1):
+        same(compiled(x.to(kernel_target.device), k).cpu(), x[k:] * 2)
+    assert kernel_target.count("uncaptured_runs") == kernel_target.count("captures") == 1
+
+
+def test_a_size_that_fits_where_its_range_does_not(kernel_target):
+    compiled = kernel_target.compile(mixed, MIX, {"max_recording_bytes": 40 * 64 * 4})
+    for size in (33, 33, 33, 33, 60, 60, 60):
+        same(compiled(x := rows(size, 64, device=kernel_target.device)), mixed(x))
+    assert kernel_target.count("replays") == 2 * 2 and kernel_target.count("uncaptured_reasons")["max_recording_bytes"]
 
 
 def sorts_rows(x):

@@ -93,6 +93,31 @@ def test_it_draws_no_random_numbers_and_runs_no_op_that_is_not_a_cut(kernel_targ
     assert kernel_target.count("replays") == 2
 
 
+def test_sizes_that_no_call_can_have_are_passed_over(kernel_target):
+    def fn(x):
+        return x * (64 // (len(x) // 4))
+
+    compiled = kernel_target.compile(fn)
+    fxpasses.warm_up(compiled, [rows(16, 3, device=kernel_target.device)], up_to=32)
+    same(compiled(x := rows(24, 3, device=kernel_target.device)), fn(x))
+    assert kernel_target.count("replays") == 1
+
+
+@torch.no_grad()
+def test_the_callers_autocast_does_not_reach_what_is_recorded(kernel_target):
+    weight = torch.randn(2, 2, 3, 3, device=kernel_target.device)
+
+    def fn(x):
+        with torch.autocast(kernel_target.device, enabled=False):
+            return torch.conv2d(x, weight) + 1
+
+    compiled = kernel_target.compile(fn)
+    with torch.autocast(kernel_target.device):
+        fxpasses.warm_up(compiled, [rows(5, 2, 6, 6, device=kernel_target.device)])
+        same(compiled(x := rows(3, 2, 6, 6, device=kernel_target.device)), fn(x), atol=1e-2)
+    assert kernel_target.count("replays") == 1
+
+
 def test_static_sizes_are_recorded_too(kernel_target):
     compiled, x = kernel_target.compile(mixed, MIX), torch.randn(8, device=kernel_target.device)
     with pytest.warns(fxpasses.FxpassesWarning, match="no symbolic size"):

@@ -15,7 +15,8 @@ from fxpasses import Rule
 from tests.codegen.random_programs import generate, make_inputs
 from tests.comparing import EXACT, same, same_grads
 from tests.runtime.custom_ops import HOST, Block, add_square, drain, mix, mixed, remember, rotate
-from tests.runtime.test_range_properties import CUTS, KINDS
+from tests.runtime.test_range_properties import CUTS, KINDS, PROGRAMS
+from tests.runtime.test_ranges import rows
 
 
 def always(*names):
@@ -64,19 +65,21 @@ def test_ops_that_write_and_return_several_results(kernel_target):
     assert kernel_target.count("replays") == 5
 
 
-@pytest.mark.parametrize("seed", range(30_000, 30_010))
+@pytest.mark.parametrize("seed", range(30_000, 30_000 + PROGRAMS))
 @torch._dynamo.config.patch(recompile_limit=64)
 def test_random_programs(kernel_target, seed):
-    all_sizes = [(5, 8, 3), (7, 8, 3)]
-    program = generate(seed, 12, [*KINDS, (CUTS, 5)], all_sizes)
+    all_sizes, HOST["seen"] = [(5, 8, 3), (7, 8, 3)], []
+    program = generate(
+        seed, 12, [*KINDS, (CUTS, 5), (["torch.ops.cases.remember({a}.float())"], seed % 3 // 2 * 3)], all_sizes
+    )
     print(program.source)
     function = program.function()
-    compiled = kernel_target.compile(function, always("mix"), fullgraph=True, dynamic=bool(seed % 2))
+    compiled = kernel_target.compile(function, [*always("mix"), remember], fullgraph=True, dynamic=bool(seed % 2))
     for sizes in all_sizes * 3:
         theirs = make_inputs(sizes, kernel_target.device)
         ours = copy.deepcopy(theirs)
         same((compiled(*ours), ours), (function(*theirs), theirs), f"sizes {sizes}", **EXACT)
-    assert launches(kernel_target, lambda: compiled(*ours)) == 1
+    assert launches(kernel_target, lambda: compiled(*ours)) <= 1 + program.source.count("remember")
 
 
 @torch.no_grad()
@@ -119,6 +122,30 @@ def test_a_position_is_in_no_key(kernel_target):
     for position in range(2, 40):
         same(compiled(x, angles, position), fn(x, angles, position))
     assert (kernel_target.count("captures"), kernel_target.count("replays")) == (1, 36)
+
+
+@pytest.mark.parametrize("pick", [lambda y, n: y[n], lambda y, n: y[-1]], ids=["by a position", "by a size"])
+def test_an_op_that_is_given_a_view_at_a_changing_offset(kernel_target, pick):
+    def fn(x, n):
+        y = x * 2
+        return mix(pick(y, n)) + y
+
+    compiled = kernel_target.compile(fn, always("mix"))
+    for size, n in [(9, 2), (9, 3), (9, 3), (9, 4), (10, 4), (10, 4), (11, 3), (9, 3)]:
+        same(compiled(x := rows(size, 8, device=kernel_target.device), n), fn(x, n))
+    kernel_target.assert_replayed()
+
+
+def test_a_joined_stage_between_cuts_that_keep_their_arguments(kernel_target):
+    def fn(x):
+        a = x + 1
+        return rotate(mix(a * remember(a)) * 3) + 1
+
+    compiled = kernel_target.compile(fn, [*always("mix"), remember, rotate])
+    HOST.update(seen=[], shift=1)
+    for x in torch.randn(5, 8, device=kernel_target.device):
+        same(compiled(x), fn(x))
+    assert kernel_target.count("replays") == 4 * 3
 
 
 def test_training(kernel_target):
