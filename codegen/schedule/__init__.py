@@ -13,6 +13,6 @@ from fxpasses.executable.target import Target
 
 def schedule(program: Program[ExpandedStep], target: Target) -> Program[ScheduledStep]:
     steps = split_long_reductions(list(split_wide_concatenations(program.steps)), target)
-    fused = verify(program.with_steps(fuse(steps)), "fusion")
+    fused = verify(program.with_steps(fuse(steps, target)), "fusion")
     tiled = [tile(step, target) if isinstance(step, Kernel) else step for step in fused.steps]
     return program.with_steps(share_launches(tiled, target))

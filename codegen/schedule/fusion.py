@@ -15,6 +15,8 @@ from fxpasses.codegen.schedule import merging
 from fxpasses.codegen.schedule.axes import product_axes
 from fxpasses.codegen.schedule.order import Order
 from fxpasses.codegen.schedule.splitting import split_parts
+from fxpasses.codegen.schedule.tiles import is_too_narrow_to_share
+from fxpasses.executable.target import Target
 
 log = logging.getLogger("fxpasses.fusion")
 
@@ -23,8 +25,8 @@ _PROLOGUE_LOADS, _PROLOGUE_NODES = 8, 128
 _PROLOGUE_WEIGHTS = 1 << 22  # with one row a program; past this many, a prologue costs more than the launch it saves
 
 
-def fuse(steps: Iterable[ExpandedStep]) -> list[ExpandedStep]:
-    fusion = _Fusion(steps)
+def fuse(steps: Iterable[ExpandedStep], target: Target) -> list[ExpandedStep]:
+    fusion = _Fusion(steps, target)
     fusion.run()
     # Concatenations come apart only now, so that a consumer that can take one whole has had its turn.
     for kernel in fusion.kernels():
@@ -35,11 +37,14 @@ def fuse(steps: Iterable[ExpandedStep]) -> list[ExpandedStep]:
     return fusion.order.steps
 
 
-def _recomputing_pays(producer: Kernel, store: Store, consumers: list[Kernel]) -> bool:
+def _recomputing_pays(producer: Kernel, store: Store, consumers: list[Kernel], target: Target) -> bool:
     """The cost model for dropping a store and computing its value in each consumer instead."""
     if producer.dots:
         # Consumers that need different parts of a product can each compute their own.
-        needed = sum(hint(c.numel) * sum(load.buffer is store.buffer for load in c.loads) for c in consumers)
+        parts = [sum(load.buffer is store.buffer for load in consumer.loads) for consumer in consumers]
+        if max(parts) > 1 and is_too_narrow_to_share(producer, target):
+            return False
+        needed = sum(hint(consumer.numel) * count for consumer, count in zip(consumers, parts, strict=True))
         return len(producer.stores) == 1 and needed <= hint(producer.numel)
     # A prologue runs again in every program, which only a matrix-vector product has the time for.
     if len(producer.loads) > _PROLOGUE_LOADS or len(producer.nodes) > _PROLOGUE_NODES:
@@ -60,8 +65,8 @@ def _recomputing_pays(producer: Kernel, store: Store, consumers: list[Kernel]) -
 
 
 class _Fusion:
-    def __init__(self, steps: Iterable[ExpandedStep]) -> None:
-        self.order = Order(steps)
+    def __init__(self, steps: Iterable[ExpandedStep], target: Target) -> None:
+        self.order, self.target = Order(steps), target
         self.readers = self.order.readers
         self.refused: set[tuple[Any, ...]] = set()
 
@@ -100,7 +105,8 @@ class _Fusion:
             consumers = [reader for reader in self.readers[buffer] if isinstance(reader, Kernel)]
             if buffer.role != "scratch" or not consumers or len(consumers) < len(self.readers[buffer]):
                 continue
-            if not self.first_try(buffer, producer, *consumers) or not _recomputing_pays(producer, store, consumers):
+            is_new = self.first_try(buffer, producer, *consumers)
+            if not is_new or not _recomputing_pays(producer, store, consumers, self.target):
                 continue
             results = [merging.recompute(producer, store, consumer) for consumer in consumers]
             if len(merged := [result for result in results if isinstance(result, Kernel)]) == len(results):

@@ -101,6 +101,22 @@ def _columns(kernel: Kernel, target: Target) -> Tiled:
     return Tiled(*_flattened(kernel, ("x", kernel.axes, block, 0)), warps=warps, row_block=row_block)
 
 
+def _fills_device(kernel: Kernel, target: Target) -> bool:
+    tiling = kernel.dots[0].tiling
+    b, m, n = (product(axis.extent for axis in axes) for axes in product_axes(kernel))
+    return hint(b * ceil_div(m, tiling.block_m) * ceil_div(n, tiling.block_n)) >= target.processors * 2 // 3
+
+
+def is_too_narrow_to_share(kernel: Kernel, target: Target) -> bool:
+    """Whether two products, each with half of this one's tile, would be slower by more than a launch costs."""
+    dot = kernel.dots[0]
+    if dot.tiling.block_m < 64:
+        return False
+    if kernel.axes[-1] in product_axes(kernel)[2]:
+        return dot.tiling.block_n <= 32 and hint(dot.axis.extent) >= 1024
+    return not _fills_device(kernel, target)  # the operands have swapped, and it is the rows that would be halved
+
+
 def _product(kernel: Kernel, target: Target) -> Tiled:
     tiling, count = kernel.dots[0].tiling, len(kernel.dots)
     batch, rows, columns = product_axes(kernel)
@@ -110,11 +126,9 @@ def _product(kernel: Kernel, target: Target) -> Tiled:
     lefts, rights = len({dot.left for dot in kernel.dots}), len({dot.right for dot in kernel.dots})
     block_m, block_n = tiling.block_m, tiling.block_n
     # The choice was made for one product. Two share its block, unless that would slow a kernel that fills the device.
-    b, m, n = (product(axis.extent for axis in axes) for axes in (batch, rows, columns))
-    crowded = hint(b * ceil_div(m, block_m) * ceil_div(n, block_n)) >= target.processors * 2 // 3
     if rights > 1:
         block_n = max(block_n // rights, 16)
-    elif lefts > 1 and not (crowded and block_m == 64):
+    elif lefts > 1 and not (_fills_device(kernel, target) and block_m == 64):
         block_m = max(block_m // lefts, 16)
     stage = (lefts * block_m + rights * block_n) * tiling.block_k * kernel.dots[0].left.dtype.itemsize
     tiling = replace(tiling, stages=max(1, min(tiling.stages, target.shared_memory * 7 // 8 // stage)))

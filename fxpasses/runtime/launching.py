@@ -32,8 +32,9 @@ Memory = dict[int, tuple[Tensor, int]]
 INT32_LIMIT = (1 << 31) - (1 << 20)  # less room for the lanes past the end of the last block
 # A small buffer is not reused for this many steps, since reuse would order branches that could run side by side.
 _SMALL_BYTES, _REUSE_DELAY = 1 << 20, 16
-# A graph that is one chain starts sooner. So it is made one, unless one step in this many could run beside the rest.
-_STEPS_A_BRANCH = 32
+# A graph with branches can take over 20 us longer to launch. So it is made one chain, unless more than a few of its
+# steps, and more than one in so many, could run beside the rest.
+_FEW_STEPS, _STEPS_A_BRANCH = 2, 32
 
 
 class SizedLaunch:
@@ -236,6 +237,6 @@ class SizedPlan:
                     reached |= ancestors[j] | 1 << j
             ancestors.append(reached)
             depths.append(1 + max((depths[j] for j in result[-1]), default=0))
-        if (len(result) - max(depths, default=0)) * _STEPS_A_BRANCH <= len(result):
+        if len(result) - max(depths, default=0) <= max(_FEW_STEPS, len(result) // _STEPS_A_BRANCH):
             return [[i - 1] if i else [] for i in range(len(result))]
         return result

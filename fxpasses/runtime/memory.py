@@ -21,6 +21,7 @@ class GraphPool:
 
 
 # An allocator reserves megabytes for even the smallest pool. A large one is not shared, so that it goes with its graph.
+# Nor is one that has grown, since it may be outgrown too.
 _COMMON_POOL_BYTES = 16 << 20
 _COMMON_POOLS: WeakValueDictionary[Hashable, GraphPool] = WeakValueDictionary()
 
@@ -36,7 +37,7 @@ class StreamMemory:
 
 
 def graph_pool(backend: DeviceBackend, device: torch.device, stream: Any, nbytes: int, reserve: int) -> GraphPool:
-    if nbytes > _COMMON_POOL_BYTES:
+    if nbytes > _COMMON_POOL_BYTES or reserve:
         return GraphPool(backend.memory_pool(device, stream, reserve), False)
     key = id(backend), device, stream
     pool = _COMMON_POOLS[key] = _COMMON_POOLS.get(key) or GraphPool(backend.memory_pool(device, stream, 0), True)

@@ -67,8 +67,6 @@ class TunedExecutable:
         self.reach = [n for n in _formulas([n for launch in launches for n in launch.reach]) if n not in self.room]
         self.ranged = sorted(symbols_used(self.room))
         self.exact = sorted({name for run in executable.runs for name in run.exact})
-        # With no stage to share a range, each value has a binding of its own, whose table need not be filled again.
-        self.unshared = [name for name in self.ranged if all(name in run.exact for run in executable.runs)]
         self.exact_ops = list(dict.fromkeys(call.name for run in executable.runs for call in run.exact_calls))
         self.cells = list(dict.fromkeys([*(c for plan in plans for c in plan.cells), *((n, False) for n in copied)]))
         self.padded = {it.layout.sizes[:-1] for run in executable.runs for rows in run.padded.values() for it in rows}
@@ -173,11 +171,9 @@ class Ranges:
         symbols = dict(zip(self.symbols, sizes, strict=True))
         tuned, found = self.tuned(symbols), None
         if not self.capture_sizes or all(symbols[name] <= self.capture_sizes[-1] for name in tuned.ranged):
-            alone = {name: (symbols[name], symbols[name]) for name in tuned.ranged}
-            bounds = self.bounds(tuned, symbols) | {name: alone[name] for name in tuned.unshared}
-            found = self._range(tuned, bounds, symbols)
+            found = self._range(tuned, self.bounds(tuned, symbols), symbols)
             if not (shares and found.holds(symbols)):
-                found = self._range(tuned, alone, symbols)
+                found = self._range(tuned, {name: (symbols[name],) * 2 for name in tuned.ranged}, symbols)
         return Fit(symbols, tuned, found, tuple([symbols[name] for name in tuned.exact]))
 
     def _range(self, tuned: TunedExecutable, bounds: Mapping[str, Bounds], symbols: Symbols) -> SizeRange:

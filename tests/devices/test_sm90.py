@@ -129,6 +129,18 @@ def test_an_epilogue_that_saves_no_kernel_leaves_many_rows_to_the_library(build,
     assert [kernel.template for kernel in build(fn, [(128, 2048), (2048, 2048)])] == templates
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "columns", "launches"),
+    [(16, 2048, 3072, 2), (48, 2048, 3072, 2), (48, 576, 3072, 1), (16, 2048, 16384, 1), (48, 2048, 16384, 1)],
+)
+def test_two_halves_of_a_product_share_a_tile_only_if_it_is_wide_enough(build, rows, width, columns, launches):
+    def fn(x, weight):
+        gate, up = F.linear(x, weight).chunk(2, -1)
+        return gate.sigmoid() * up
+
+    assert len(build(fn, [(rows, width), (columns, width)], templates=["tiled"])) == launches
+
+
 SPLIT = {
     "column sum": (lambda x: x.sum(0), [(8192, 2048)]),
     "full sum": (lambda x: x.square().sum(), [(4096, 4096)]),

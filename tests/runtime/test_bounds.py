@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxpasses.devices import InterpreterBackend
 from fxpasses.executable.helpers import COPY
-from fxpasses.executable.plans import KernelLaunch, LaunchPlan, LibraryCall
+from fxpasses.executable.plans import KernelLaunch, LaunchPlan
 from fxpasses.runtime import KernelCache
 from fxpasses.runtime.buffers import BufferPool
 from fxpasses.runtime.launching import SizedPlan
@@ -230,11 +230,10 @@ def test_independent_branches_and_dependent_kernels_keep_their_order(kernel_targ
     kernel_target.assert_replayed()
 
 
-@pytest.mark.parametrize(("length", "is_one_chain"), [(4, False), (40, True)])
-def test_a_lone_branch_of_a_long_graph_joins_the_chain(length, is_one_chain):
-    call = LibraryCall("aten::sin.default", (), {}, (), False, False, False, frozenset(), "", ())
-    launch = KernelLaunch(COPY, 1, (), (), True, False, ())
-    steps = [launch, call, *(replace(launch, after=(i,)) for i in range(1, length))]
+@pytest.mark.parametrize(("beside", "length", "is_one_chain"), [(1, 3, True), (3, 4, False), (3, 100, True)])
+def test_a_graph_with_few_branches_becomes_a_chain(beside, length, is_one_chain):
+    first = KernelLaunch(COPY, 1, (), (), True, False, ())
+    steps = [*[first] * (beside + 1), *(replace(first, after=(beside + i,)) for i in range(length - 1))]
     kernels = KernelCache(InterpreterBackend(), torch.device("cpu"), None)
     assert SizedPlan(LaunchPlan((), (), (), tuple(steps), {}), {}, kernels).after[1] == [0] * is_one_chain
 
