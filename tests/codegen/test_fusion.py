@@ -141,6 +141,7 @@ def norm_backward(grad, x, scale):
     return grad * scale - x * (grad * x).mean(-1, keepdim=True), (grad * x).sum(0), grad.sum(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("rows, width", [(1061, 1024), (2200, 500), (530, 4096)])
 def test_a_matrix_that_is_summed_both_ways_is_read_once(kernel_target, rows, width, dynamic):

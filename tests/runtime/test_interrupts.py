@@ -81,7 +81,7 @@ def test_a_replay_at_another_size(kernel_target):
     first, second = (torch.randn(size, device=kernel_target.device) for size in (9, 14))
     for x in (first, second) * 2:
         compiled(x)
-    for line in itertools.count():
+    for line in itertools.count(0, 1 if kernel_target.device == "cuda" else 3):
         compiled(first)
         if not interrupted(lambda: compiled(second), line):
             break

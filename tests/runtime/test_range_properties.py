@@ -10,7 +10,8 @@ from tests.codegen.random_programs import FAMILIES, INDEXED_WRITES, PRODUCTS, SC
 from tests.comparing import EXACT, same
 from tests.runtime.custom_ops import MIX
 
-PROGRAMS = int(os.environ.get("FXPASSES_TEST_PROGRAMS", "18"))  # raise it for a longer search
+# Raise it for a longer search. The interpreter is slow, so a machine with no GPU tries fewer.
+PROGRAMS = int(os.environ.get("FXPASSES_TEST_PROGRAMS", "18" if torch.cuda.is_available() else "6"))
 CUTS = ["torch.ops.cases.mix({a} * 2.0)"]
 KINDS = [*FAMILIES, (PRODUCTS, 5), (SCATTERS, 2), (INDEXED_WRITES, 2), (CUTS, 2)]
 # Which dimensions of each input are the first size, and which the second

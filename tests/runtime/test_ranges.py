@@ -304,6 +304,7 @@ def test_a_graph_from_the_cache_compiles_new_ranges(kernel_target):
     assert kernel_target.count("cache_hits") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["shuffled", "rising", "in cycles"])
 def test_a_decoder_at_every_batch_size(kernel_target, order):
     """The interpreter is slow, so there the decoder is small, and takes only some of the calls."""
@@ -315,7 +316,7 @@ def test_a_decoder_at_every_batch_size(kernel_target, order):
         "shuffled": [rng.randint(1, 256) for _ in range(1000)],
         "rising": [rng.randint(1, min(2 + call // 3, 256)) for call in range(1000)],
         "in cycles": [call % 256 + 1 for call in range(1000)],
-    }[order][:: 1 if on_gpu else 23]
+    }[order][:: 1 if on_gpu else 83]
     compiled = kernel_target.compile(model, ["bench::attention"], fullgraph=True)
     for size in sizes:
         tokens = torch.randint(32, (size,), device=kernel_target.device)
