@@ -10,10 +10,11 @@ import torch
 from torch import fx
 
 from fxpasses.codegen.emit import emit
-from fxpasses.codegen.ir.program import LoweredStep, Program, Siblings
+from fxpasses.codegen.ir.program import LoweredStep, Program
+from fxpasses.codegen.ir.steps import Siblings
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.verify import verify
-from fxpasses.codegen.lower import lower
+from fxpasses.codegen.lower import find_attention, lower
 from fxpasses.codegen.schedule import schedule
 from fxpasses.codegen.templates import Selector
 from fxpasses.executable.kernels import Source
@@ -28,7 +29,7 @@ class Generated:
 
 
 def lowered(graph: fx.Graph, target: Target) -> Program[LoweredStep]:
-    return verify(lower(graph, target, torch.are_deterministic_algorithms_enabled()), "lowering")
+    return find_attention(verify(lower(graph, target, torch.are_deterministic_algorithms_enabled()), "lowering"))
 
 
 def tuned(program: Program[LoweredStep], selector: Selector) -> Generated:

@@ -10,11 +10,12 @@ import torch
 
 from fxpasses.codegen.emit import syntax
 from fxpasses.codegen.emit.expressions import Expressions, fits
+from fxpasses.codegen.emit.loops import write_loops
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, constant
 from fxpasses.codegen.ir.node import find, walk
-from fxpasses.codegen.ir.program import Dim, Store, Tiled
-from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two
+from fxpasses.codegen.ir.sizes import hint, power_of_two
+from fxpasses.codegen.ir.steps import Dim, Store, Tiled
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import (
     COMBINE,
@@ -46,15 +47,20 @@ def can_load_early(tiled: Tiled) -> bool:
 
 
 def write_body(tiled: Tiled, unchanging: Set[Buffer], dependent_launch: bool) -> Body:
-    writer = _BodyWriter(tiled, unchanging if dependent_launch and can_load_early(tiled) else frozenset())
+    unchanging = unchanging if dependent_launch and can_load_early(tiled) else frozenset()
+    out = (write_loops if tiled.lane else _write_plain)(tiled, unchanging)
+    wait = ["gdc_wait()", "gdc_launch_dependents()"] if dependent_launch else []
+    arguments = tuple(argument for argument, _ in out.parameters)
+    return Body((*out.early, *wait, *out.lines), tuple(out.parameters.values()), arguments)
+
+
+def _write_plain(tiled: Tiled, unchanging: Set[Buffer]) -> Expressions:
+    writer = _BodyWriter(tiled, unchanging)
     if tiled.kernel.shares:
         writer.write_in_turns()
     else:
         writer.write("pid")
-    out = writer.out
-    wait = ["gdc_wait()", "gdc_launch_dependents()"] if dependent_launch else []
-    arguments = tuple(argument for argument, _ in out.parameters)
-    return Body((*out.early, *wait, *out.lines), tuple(out.parameters.values()), arguments)
+    return writer.out
 
 
 class _BodyWriter:
@@ -66,7 +72,7 @@ class _BodyWriter:
         self.running_sums: dict[Store, str] = {}
 
     def write(self, program: str) -> None:
-        self.axes(program)
+        self.out.share_out(self.tiled.dims, program)
         self.load_rows()
         for reductions in _in_passes([node for node in self.kernel.nodes if isinstance(node, Reduce)]):
             self.reduce(reductions)
@@ -92,17 +98,6 @@ class _BodyWriter:
             pointers = f"{out.address(store.buffer, store.value.dtype, columns.index)} + pid * {columns.extent}"
             arguments = pointers, f"tl.sum({total}, 0, keep_dims=True)", out.mask([columns])
             out.statement(f"tl.store({', '.join(filter(None, arguments))})")
-
-    def axes(self, program: str) -> None:
-        for dim in reversed(self.tiled.dims):
-            count = ceil_div(dim.axis.extent, dim.block)
-            if count == 1:
-                self.out.declare(dim, None)
-                continue
-            mine = program
-            if dim is not self.tiled.dims[0]:
-                mine, program = (f"{program} {op} {self.out.size(count)}" for op in ("%", "//"))
-            self.out.declare(dim, mine if dim.block == 1 else f"{mine} * {dim.block}")
 
     def row(self, axis: Axis) -> Dim:
         whole = power_of_two(hint(axis.extent))
@@ -230,9 +225,6 @@ class _BodyWriter:
         across, down = Dim(k, tiling.block_k, 1), Dim(Axis("kk", k.extent), tiling.block_k, 0)
         turned = Substitution({k: down.axis.index})
         sums = [self.accumulator(const(0, torch.float32), m, n) for _ in dots]
-        precision = (
-            f', input_precision="{"tf32" if tiling.tf32 else "ieee"}"' if dots[0].left.dtype == torch.float32 else ""
-        )
         self.prefetch(tiling)
         with out.across(across, down):
             for dot, acc in zip(dots, sums, strict=True):
@@ -240,7 +232,7 @@ class _BodyWriter:
                     self.operand(dot.left, across.axis, m.axis),
                     self.operand(turned(dot.right), down.axis, n.axis),
                 )
-                out.statement(f"{acc} = tl.dot({left}, {right}, {acc}{precision})")
+                out.statement(f"{acc} = {syntax.dot(left, right, acc, dot.left.dtype, tiling.tf32)}")
         out.names.update(zip(dots, sums, strict=True))
 
     def operand(self, value: Value, k: Axis, side: Axis) -> str:
@@ -298,15 +290,11 @@ class _BodyWriter:
     def store_all(self, stores: Sequence[Store], axes: Set[Axis]) -> None:
         out, lines = self.out, []
         for store in stores:
-            dtype = store.value.dtype
             if store.shares:
                 value, mask = out(store.value), out.mask(axes)
                 lines.append(f"{self.running_sums[store]} += {f'tl.where({mask}, {value}, 0)' if mask else value}")
-                continue
-            value = out(store.value) + (".to(tl.uint8)" if dtype == torch.bool else "")
-            pointer = out.destination(store, axes)
-            arguments = ", ".join(filter(None, [pointer, value, out.mask(axes, store.mask)]))
-            lines.append(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulate else f"tl.store({arguments})")
+            else:
+                lines.append(out.store(store, axes))
         # Several threads may hold one element, and all must have read it before one of them writes it.
         if any(store.buffer.storage in self.kernel.reads for store in stores):
             out.statement("tl.debug_barrier()")

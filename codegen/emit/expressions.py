@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ from fxpasses.codegen.emit import syntax
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Div, Index, Mod
 from fxpasses.codegen.ir.node import Node
-from fxpasses.codegen.ir.program import Dim, Kernel, Store
-from fxpasses.codegen.ir.sizes import Size, factor, quotient
-from fxpasses.codegen.ir.values import TRUE, Apply, Below, Const, Indirect, Load, Position, Scalar, Value
+from fxpasses.codegen.ir.sizes import Size, ceil_div, factor, quotient
+from fxpasses.codegen.ir.steps import Dim, Kernel, Store
+from fxpasses.codegen.ir.values import FALSE, TRUE, Apply, Below, Const, Indirect, Load, Position, Scalar, Value
 
 INDENT = "    "
 
@@ -74,6 +74,18 @@ class Expressions:
         if self._is_ragged(axis):
             lines.append(f"{axis.name}_in = {axis.name} < {self.size(axis.extent)}")
 
+    def share_out(self, dims: Sequence[Dim], program: str) -> None:
+        """Gives each axis its values from the program's number."""
+        for dim in reversed(dims):
+            count = ceil_div(dim.axis.extent, dim.block)
+            if count == 1:
+                self.declare(dim, None)
+                continue
+            mine = program
+            if dim is not dims[0]:
+                mine, program = (f"{program} {op} {self.size(count)}" for op in ("%", "//"))
+            self.declare(dim, mine if dim.block == 1 else f"{mine} * {dim.block}")
+
     @contextmanager
     def across(self, *dims: Dim) -> Iterator[bool]:
         """Runs what is written inside over the whole of one reduced axis, and yields whether that takes a loop."""
@@ -120,7 +132,13 @@ class Expressions:
         complete = all(map(self._is_scalar, needs - has))
         return text if complete else f"tl.broadcast_to({text}, {self.shape(needs)})"
 
-    def destination(self, store: Store, axes: Set[Axis]) -> str:
+    def store(self, store: Store, axes: Set[Axis]) -> str:
+        """The statement that makes a store over the tile of these axes."""
+        value = self(store.value) + (".to(tl.uint8)" if store.value.dtype == torch.bool else "")
+        arguments = ", ".join(filter(None, [self._destination(store, axes), value, self.mask(axes, store.mask)]))
+        return f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulate else f"tl.store({arguments})"
+
+    def _destination(self, store: Store, axes: Set[Axis]) -> str:
         """The pointers of a store. They are a tile even if no axis is, since a reduction's result always is one."""
         pointers = self.address(store.buffer, store.value.dtype, store.index)
         if all(map(self._is_scalar, axes)):
@@ -218,10 +236,11 @@ class Expressions:
 
     def _checked(self, node: Indirect) -> str:
         """A bad index stops the kernel. It also becomes 0, since other threads run on for a moment."""
-        value, valid, mask = self(node.value), self.fresh("ok"), self.mask(node.axes, node.mask)
-        lines = self._lines_for(node)
+        value, valid, lines = self(node.value), self.fresh("ok"), self._lines_for(node)
         lines.append(f"{valid} = ({value} >= 0) & ({value} < {self.size(node.bound)})")
-        lines.append(f'tl.device_assert({valid}{f" | ~({mask})" if mask else ""}, "index out of range")')
+        if node.mask is not FALSE:
+            mask = self.mask(node.axes, node.mask)
+            lines.append(f'tl.device_assert({valid}{f" | ~({mask})" if mask else ""}, "index out of range")')
         return f"tl.where({valid}, {value}, 0).to(INDEX)"
 
 

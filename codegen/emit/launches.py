@@ -12,8 +12,9 @@ from fxpasses.codegen.emit.body import Body, write_body
 from fxpasses.codegen.emit.expressions import INDENT
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index
-from fxpasses.codegen.ir.program import Tiled
 from fxpasses.codegen.ir.sizes import Size, normal
+from fxpasses.codegen.ir.steps import Tiled
+from fxpasses.codegen.ir.values import Below
 from fxpasses.executable.kernels import Source
 from fxpasses.executable.target import Target
 
@@ -137,6 +138,8 @@ def reach_of(group: Sequence[Tiled]) -> tuple[Size, ...]:
         for node in kernel.nodes:
             if isinstance(node, Axis):
                 bounds.append(node.extent)
+            elif isinstance(node, Below):
+                bounds.append(node.bound)
             elif isinstance(node, Index):
                 ends = [end for end in (node.low, node.high) if end is not None]
                 bounds += ends if len(ends) == 2 else [buffer.nbytes for buffer in kernel.reads | kernel.writes]

@@ -13,8 +13,9 @@ from fxpasses.codegen.emit.expressions import Pointer
 from fxpasses.codegen.emit.launches import programs_of, reach_of, write_launch
 from fxpasses.codegen.ir.buffers import Buffer, span
 from fxpasses.codegen.ir.padding import exact_symbols
-from fxpasses.codegen.ir.program import Call, Program, ScheduledStep, Tiled, View, predecessors
+from fxpasses.codegen.ir.program import Program, ScheduledStep, predecessors
 from fxpasses.codegen.ir.sizes import as_number, normal, traced_values
+from fxpasses.codegen.ir.steps import Call, Tiled, View
 from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import callee_of, literal
 from fxpasses.executable.plans import Address, BufferSpec, Decision, KernelLaunch, LaunchPlan, LibraryCall, TensorRef

@@ -32,6 +32,7 @@ _OPERATIONS = {
     "quot": "{} // {}",  # these two round towards zero
     "rem": "{} % {}",
     "sqrt": "libdevice.sqrt_rn({})",
+    "quick_exp2": "tl.exp2({})",  # one instruction, which gives zero for a subnormal result
     "abs": "tl.abs({})",
     "max": "prelude.maximum({}, {})",
     "min": "prelude.minimum({}, {})",
@@ -46,14 +47,14 @@ _OPERATIONS = {
     "shl": "{} << {}",
     "shr": "{} >> {}",
     "where": "tl.where({}, {}, {})",
-    "after": "{}",  # the second operand is there for the index check inside it
+    "after": "{}",  # the second operand is there for its axes, or for the index check inside it
 }
 
 _REDUCTIONS = {
-    "sum": "tl.sum({}, 1, keep_dims=True)",
-    "prod": "tl.reduce({}, 1, prelude.multiply, keep_dims=True)",
-    "max": "tl.reduce({}, 1, prelude.maximum, keep_dims=True)",
-    "min": "tl.reduce({}, 1, prelude.minimum, keep_dims=True)",
+    "sum": "tl.sum({}, {}{})",
+    "prod": "tl.reduce({}, {}, prelude.multiply{})",
+    "max": "tl.reduce({}, {}, prelude.maximum{})",
+    "min": "tl.reduce({}, {}, prelude.minimum{})",
 }
 
 
@@ -65,8 +66,13 @@ def operation(op: str, *operands: str) -> str:
     return _OPERATIONS[op].format(*operands) if op in _OPERATIONS else f"libdevice.{op}({', '.join(operands)})"
 
 
-def reduction(op: str, tile: str) -> str:
-    return _REDUCTIONS[op].format(tile)
+def reduction(op: str, tile: str, place: int = 1, keep: bool = True) -> str:
+    return _REDUCTIONS[op].format(tile, place, ", keep_dims=True" * keep)
+
+
+def dot(left: str, right: str, start: str | None, dtype: torch.dtype, tf32: bool) -> str:
+    precision = f'input_precision="{"tf32" if tf32 else "ieee"}"' if dtype == torch.float32 else None
+    return f"tl.dot({', '.join(filter(None, [left, right, start, precision]))})"
 
 
 def filled(constant: Const, shape: str = "[]") -> str:

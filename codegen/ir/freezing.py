@@ -14,10 +14,12 @@ from typing import Any
 
 import sympy
 
+from fxpasses.codegen.ir.attention import Attention
 from fxpasses.codegen.ir.buffers import span
 from fxpasses.codegen.ir.index import Axis, Index, weighted_sum
-from fxpasses.codegen.ir.program import Call, Kernel, LoweredStep, Product, Program, View
+from fxpasses.codegen.ir.program import LoweredStep, Program
 from fxpasses.codegen.ir.sizes import Size, as_number, hint, hinted, normal, symbols_under, traced_values
+from fxpasses.codegen.ir.steps import Call, Kernel, Product, View
 from fxpasses.codegen.ir.values import TRUE
 from fxpasses.executable.formulas import Formula, Symbols, value_at
 from fxpasses.executable.literals import Opaque, callee_of, literal, resolve, unwrap
@@ -96,6 +98,8 @@ def _call(callee: Any, arguments: Any, *rest: Any) -> Call:
 def _lengths(step: LoweredStep) -> list[Size]:
     if isinstance(step, Kernel):
         return [node.extent for node in (*step.axes, *step.nodes) if isinstance(node, Axis)]
+    if isinstance(step, Attention):
+        return [axis.extent for axis in (*step.batch, *step.repeats, step.rows, step.columns)]
     return [*step.a.sizes, *step.b.sizes] if isinstance(step, Product) else []
 
 
@@ -105,10 +109,11 @@ def _margins(step: LoweredStep) -> Iterator[Size]:
         for view in filter(None, (step.a, step.b, step.bias)):
             yield view.buffer.nbytes - (view.offset + span(view.sizes, view.strides)) * view.dtype.itemsize
             yield view.offset
-    elif isinstance(step, Kernel):
+    elif isinstance(step, Kernel | Attention):
         for index in (node for node in step.nodes if isinstance(node, Index)):
             yield from (weight if hint(weight) >= 0 else -weight - 1 for _, weight in index.terms)
-        accesses = [(load, load.dtype) for load in step.loads] + [(store, store.value.dtype) for store in step.stores]
+        stores = step.stores if isinstance(step, Kernel) else ()
+        accesses = [(load, load.dtype) for load in step.loads] + [(store, store.value.dtype) for store in stores]
         for access, dtype in accesses:
             low, high = access.index.low, access.index.high
             if access.mask is TRUE and low is not None and high is not None:

@@ -287,6 +287,21 @@ def dense_order(address: Index) -> list[Axis] | None:
     return order[::-1] if address.constant == 0 else None
 
 
+def finer_axes(axes: Sequence[Axis], nodes: Iterable[Node]) -> tuple[Axis, Axis, Axis] | None:
+    """One of the axes, with an outer and an inner one in whose terms a division among the nodes comes out even."""
+    for node in nodes:
+        if not isinstance(node, Div | Mod):
+            continue
+        for axis, coefficient in node.of.terms:
+            if not isinstance(axis, Axis) or axis not in axes or hint(coefficient) <= 0:
+                continue
+            step = quotient(node.by, coefficient)
+            count = None if step is None or step == 1 else quotient(axis.extent, step)
+            if count is not None and count != 1:
+                return axis, Axis(axis.name + "o", count), Axis(axis.name + "i", step)
+    return None
+
+
 def solve(written: Index, address: Index) -> dict[Axis, Index]:
     """The values of a dense store's axes at which it writes `address`."""
     order = dense_order(written)

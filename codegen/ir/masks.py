@@ -16,8 +16,9 @@ import torch
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, constant, dense_order, solve
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
-from fxpasses.codegen.ir.program import Kernel, LoweredStep, Program, Store, View
+from fxpasses.codegen.ir.program import LoweredStep, Program
 from fxpasses.codegen.ir.sizes import Size, hint, known_le
+from fxpasses.codegen.ir.steps import Kernel, Store, View
 from fxpasses.codegen.ir.values import (
     FALSE,
     TRUE,
@@ -37,7 +38,7 @@ from fxpasses.codegen.ir.values import (
     where,
 )
 
-_LARGEST = 1 << 32  # an int64 made of larger numbers could wrap, which an Index does not
+_LARGEST = 1 << 30  # an int64 made of larger numbers could wrap, which an Index does not
 _MAX_TESTS = 4
 _IN_TORCH = {"max": "maximum", "min": "minimum", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
 _IN_TORCH |= {name: name for name in "add sub mul div abs lt le eq ne log exp expm1 tanh sqrt".split()}
@@ -56,7 +57,7 @@ def element(program: Program[LoweredStep], view: View, at: list[Index], largest:
             return where(node.mask, stored, const(0, node.dtype))
         if isinstance(node, Index):  # a slice of a constant size, up to a symbol, leaves these behind
             return node.rebuild(*(_without_division(atom, largest) for atom in node.children))
-        return _simplified(node)
+        return node.args[0] if isinstance(node, Apply) and node.op == "after" else simplified(node)
 
     rewrite = Rewriter(simplify)
     writes = Counter(buffer for step in program.steps for buffer in step.writes)
@@ -76,7 +77,7 @@ def outcomes(value: Value, known: Mapping[Value, Value]) -> list[Const] | None:
     if len(tests) > _MAX_TESTS:
         return None
     cases = (dict(zip(tests, results, strict=True)) for results in itertools.product((TRUE, FALSE), repeat=len(tests)))
-    found = [Rewriter(_simplified, {**known, **case})(value) for case in cases]
+    found = [Rewriter(simplified, {**known, **case})(value) for case in cases]
     return found if all(isinstance(each, Const) for each in found) else None
 
 
@@ -86,14 +87,12 @@ def assuming_at_most(low: Index, high: Index, holds: bool) -> dict[Value, Value]
     return {test: TRUE if result else FALSE for test, result in tests.items() if isinstance(test, Below)}
 
 
-def _simplified(node: Any) -> Any:
-    """Its children are simple already."""
+def simplified(node: Any) -> Any:
+    """A node whose children are simple already, with arithmetic on positions as an Index."""
     if isinstance(node, Scan) and node.op == "sum" and node.body is const(0, node.dtype):
         return node.body
     if not isinstance(node, Apply):
         return node
-    if node.op == "after":
-        return node.args[0]
     if node.op == "where":
         return node.args[2] if _continues(*node.args) else node
     if all(isinstance(arg, Const) for arg in node.args):
@@ -147,6 +146,8 @@ def _of_indices(node: Apply, left: Index, right: Index) -> Value:
             return position(left * right.constant)
         case "mul" if not left.terms and left.constant in (1, -1):
             return position(right * left.constant)
+        case "quot" | "rem" if left.never_negative and not right.terms and known_le(1, right.constant):
+            return position(left // right.constant if node.op == "quot" else left % right.constant)
         case "lt" | "le":
             return below(left - right, int(node.op == "le"))
         case "eq" | "ne":

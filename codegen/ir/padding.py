@@ -7,8 +7,8 @@ from typing import Any
 import sympy
 
 from fxpasses.codegen.ir.buffers import span
-from fxpasses.codegen.ir.program import Call, View
 from fxpasses.codegen.ir.sizes import normal, symbols_under
+from fxpasses.codegen.ir.steps import Call, View
 from fxpasses.compat.operators import OpOverload
 from fxpasses.ops.facts import OpCall
 from fxpasses.ops.nests import leaves

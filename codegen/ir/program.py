@@ -1,232 +1,22 @@
-"""Programs: buffers, and the ordered steps that read and write them."""
+"""Programs: steps in order, and which of them must keep it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-import torch
-
-from fxpasses.codegen.ir.buffers import EFFECTS, Buffer
-from fxpasses.codegen.ir.index import Axis, Index, weighted_sum
-from fxpasses.codegen.ir.node import Node, walk
-from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, product
-from fxpasses.codegen.ir.tiling import Tiling
-from fxpasses.codegen.ir.values import TRUE, Dot, Load, Reduce, Scan, Value
-from fxpasses.ops.nests import leaves
-
-
-@dataclass(frozen=True)
-class View:
-    """A tensor in a buffer. The offset counts elements from the buffer's address."""
-
-    buffer: Buffer
-    dtype: torch.dtype
-    sizes: tuple[Size, ...]
-    strides: tuple[Size, ...]
-    offset: Size = 0
-    conjugated: bool = False
-    negated: bool = False
-
-    @property
-    def numel(self) -> Size:
-        return product(self.sizes)
-
-    def address(self, at: Sequence[Index]) -> Index:
-        return weighted_sum(at, self.strides, self.offset)
-
-    def load(self, at: Sequence[Index], mask: Value = TRUE) -> Value:
-        return Load(self.buffer, self.dtype, self.address(at), mask)
-
-
-@dataclass(frozen=True)
-class Store:
-    buffer: Buffer
-    index: Index
-    value: Value
-    mask: Value = TRUE
-    accumulate: bool = False  # an atomic addition
-    # If not 0, this many programs share the kernel's rows out. Each sums the values of its own rows, and stores that
-    # one row in its own part of the buffer.
-    shares: int = 0
-
-    @property
-    def roots(self) -> tuple[Node, ...]:
-        return self.index, self.value, self.mask
-
-    def map(self, change: Callable[[Any], Any]) -> Store:
-        return replace(self, index=change(self.index), value=change(self.value), mask=change(self.mask))
-
-
-@dataclass(frozen=True, eq=False)
-class Kernel:
-    """Stores that are made for every value of the axes, outermost axis first.
-
-    A kernel that reduces has one more axis, `row`, which its stores may use as well.
-    """
-
-    axes: tuple[Axis, ...]
-    stores: tuple[Store, ...]
-    ops: tuple[str, ...]  # the ops that it came from
-
-    @cached_property
-    def nodes(self) -> list[Node]:
-        return list(walk(root for store in self.stores for root in store.roots))
-
-    @cached_property
-    def loads(self) -> list[Load]:
-        return [node for node in self.nodes if isinstance(node, Load)]
-
-    @cached_property
-    def dots(self) -> list[Dot]:
-        return [node for node in self.nodes if isinstance(node, Dot)]
-
-    @cached_property
-    def row(self) -> Axis | None:
-        """The axis that it reduces or scans, apart from reductions inside the operands of a Dot."""
-        roots = (root for store in self.stores for root in store.roots)
-        for node in walk(roots, enter=lambda node: not isinstance(node, Dot)):
-            if isinstance(node, Reduce | Scan):
-                return node.axis
-        return next((axis for store in self.stores for axis in store.index.axes if axis not in self.axes), None)
-
-    @cached_property
-    def reads(self) -> frozenset[Buffer]:
-        return frozenset(load.buffer.storage for load in self.loads)
-
-    @cached_property
-    def writes(self) -> frozenset[Buffer]:
-        return frozenset(store.buffer.storage for store in self.stores)
-
-    @property
-    def numel(self) -> Size:
-        return product(axis.extent for axis in self.axes)
-
-    @property
-    def shares(self) -> int:
-        return max(store.shares for store in self.stores)
-
-    def map(self, change: Callable[[Any], Any], axes: Sequence[Axis] | None = None) -> Kernel:
-        stores = tuple(store.map(change) for store in self.stores)
-        return replace(self, axes=self.axes if axes is None else tuple(axes), stores=stores)
-
-
-def loop_nest(store: Store, axes: Sequence[Axis], ops: Sequence[str]) -> Kernel:
-    """A kernel of one store, with its axes in the order in which the store runs through memory."""
-    ordered = sorted(axes, key=lambda axis: -abs(hint(store.index.stride(axis))) or -float("inf"))
-    return Kernel(tuple(ordered), (store,), tuple(dict.fromkeys(ops)))
-
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    """A library call. Its arguments hold Views and sizes; `results` has a View for each tensor that it allocates."""
-
-    target: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    results: tuple[View | None, ...] = ()
-    mutates: tuple[Buffer, ...] = ()
-    opaque: bool = False  # not one of ATen's own ops, so that it may do anything
-    random: bool = False
-    site: str = ""  # the node that it came from
-
-    @cached_property
-    def buffers(self) -> tuple[Buffer, ...]:
-        views = leaves((self.args, self.kwargs, self.results))
-        return tuple(dict.fromkeys(view.buffer for view in views if isinstance(view, View)))
-
-    @cached_property
-    def reads(self) -> frozenset[Buffer]:
-        return frozenset(view.buffer.storage for view in leaves((self.args, self.kwargs)) if isinstance(view, View))
-
-    @cached_property
-    def writes(self) -> frozenset[Buffer]:
-        made = [view.buffer for view in self.results if view is not None]
-        return frozenset(buffer.storage for buffer in (*made, *self.mutates, *[EFFECTS] * (self.opaque or self.random)))
-
-
-@dataclass(frozen=True, eq=False)
-class Product:
-    """out = alpha * a @ b + beta * bias, before a template is chosen. All four have a leading batch dimension."""
-
-    op: str  # "mm", "addmm", "bmm" or "baddbmm"
-    a: View
-    b: View
-    out: View
-    bias: View | None
-    alpha: float
-    beta: float
-    ops: tuple[str, ...]
-
-    @property
-    def reads(self) -> frozenset[Buffer]:
-        return frozenset(view.buffer.storage for view in (self.a, self.b, self.bias) if view is not None)
-
-    @property
-    def writes(self) -> frozenset[Buffer]:
-        return frozenset((self.out.buffer,))
-
-
-@dataclass(frozen=True)
-class Dim:
-    """An axis as programs share it out: `block` values each, along dimension `place` of the tile (None: a scalar)."""
-
-    axis: Axis
-    block: int
-    place: int | None
-
-
-@dataclass(frozen=True, eq=False)
-class Tiled:
-    """A kernel whose axes are those of `dims`, the last of which varies fastest from one program to the next."""
-
-    kernel: Kernel
-    dims: tuple[Dim, ...]
-    warps: int
-    row_block: int = 1  # of the reduced axis, which is looped over if it is longer than that
-    tiling: Tiling | None = None
-    turns_in_flight: int = 1  # of a kernel with shares: the tile at hand, and those that are loaded ahead of it
-
-    @property
-    def tiles(self) -> Size:
-        return product(ceil_div(dim.axis.extent, dim.block) for dim in self.dims)
-
-    @property
-    def programs(self) -> Size:
-        return self.kernel.shares or self.tiles
-
-    @property
-    def reads(self) -> frozenset[Buffer]:
-        return self.kernel.reads
-
-    @property
-    def writes(self) -> frozenset[Buffer]:
-        return self.kernel.writes
-
-
-@dataclass(frozen=True, eq=False)
-class Siblings:
-    """Kernels that share one launch."""
-
-    members: tuple[Tiled, ...]
-
-    @cached_property
-    def reads(self) -> frozenset[Buffer]:
-        return frozenset().union(*(member.reads for member in self.members))
-
-    @cached_property
-    def writes(self) -> frozenset[Buffer]:
-        return frozenset().union(*(member.writes for member in self.members))
-
+from fxpasses.codegen.ir.attention import Attention
+from fxpasses.codegen.ir.buffers import Buffer
+from fxpasses.codegen.ir.sizes import Size
+from fxpasses.codegen.ir.steps import Call, Kernel, Product, Siblings, Tiled, View
 
 # What a program's steps are after each stage
-LoweredStep = Kernel | Product | Call
-ExpandedStep = Kernel | Call
+LoweredStep = Kernel | Product | Attention | Call
+ExpandedStep = Kernel | Tiled | Call
 ScheduledStep = Siblings | Call
 
-Access = Kernel | Product | Tiled | Siblings | Call  # anything that reads and writes buffers
+Access = Kernel | Product | Attention | Tiled | Siblings | Call  # anything that reads and writes buffers
 StepT = TypeVar("StepT", bound=Access, covariant=True)
 OtherStepT = TypeVar("OtherStepT", bound=Access)
 
@@ -273,3 +63,14 @@ def depths(before: Sequence[set[int]]) -> list[int]:
     for earlier in before:
         result.append(1 + max((result[j] for j in earlier), default=0))
     return result
+
+
+def without_dead_steps(steps: Sequence[StepT]) -> list[StepT]:
+    """Leaves out each step whose only effect is on scratch that no later step reads."""
+    read: set[Buffer] = set()
+    kept = []
+    for step in reversed(steps):
+        if isinstance(step, Call) or any(buffer.role != "scratch" or buffer in read for buffer in step.writes):
+            kept.append(step)
+            read |= step.reads
+    return kept[::-1]

@@ -131,9 +131,15 @@ def known_le(low: Size, high: Size) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def _never_negative(gap: sympy.Expr) -> bool:
+    if remainders := [term for term in sympy.Add.make_args(gap) if _is_remainder(-term)]:
+        gap += sum(-term - (-term).args[1] + 1 for term in remainders)  # padding to a multiple leaves these
     # With each positive symbol written as 1 + t, a polynomial whose coefficients are all positive settles it.
     shifted = {s: 1 + sympy.Dummy(integer=True, nonnegative=True) for s in gap.free_symbols if s.is_positive}
     return bool(sympy.expand(gap.xreplace(shifted)).is_nonnegative)
+
+
+def _is_remainder(size: Any) -> bool:
+    return type(size).__name__ in ("Mod", "PythonMod") and size.args[1].is_Integer and size.args[1] > 0
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:
@@ -162,11 +168,11 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     return whole, normal(size - whole * divisor)
 
 
-def ceil_div(size: Size, divisor: int) -> Size:
+def ceil_div(size: Size, divisor: Size) -> Size:
     exact = quotient(size, divisor)
     if exact is not None:
         return exact
-    return -(-size // divisor) if type(size) is int else floor_div(size + divisor - 1, divisor)
+    return -(-size // divisor) if type(size) is type(divisor) is int else floor_div(size + divisor - 1, divisor)
 
 
 def factor(size: sympy.Expr) -> tuple[int, sympy.Expr]:

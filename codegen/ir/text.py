@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fxpasses.codegen.ir.program import Access, Call, Kernel, Product, Program, Siblings, Tiled, View
+from fxpasses.codegen.ir.attention import Attention
+from fxpasses.codegen.ir.loops import Loop
+from fxpasses.codegen.ir.node import find
+from fxpasses.codegen.ir.program import Access, Program
 from fxpasses.codegen.ir.sizes import show
+from fxpasses.codegen.ir.steps import Call, Kernel, Product, Siblings, Tiled, View
 from fxpasses.codegen.ir.values import TRUE
 from fxpasses.ops.names import op_name
 from fxpasses.ops.nests import leaves
@@ -27,6 +31,13 @@ def _lines(step: Access) -> Iterator[str]:
     match step:
         case Product():
             yield f"{_views(step.out)} = product({_views((step.a, step.b, step.bias))})"
+        case Attention():
+            results = ", ".join(result.buffer.name for result in step.results)
+            yield f"{results} = {step.op} for {', '.join(map(str, (*step.batch, step.rows)))}"
+            for each in step.sums:
+                weight = f"softmax({each.weight})" if step.softmax else each.weight
+                condition = "" if step.shown is TRUE else f" if {step.shown}"
+                yield f"  dot({weight}, {each.operand} for {step.columns}{condition})"
         case Call():
             results = _views(step.results)
             yield f"{results and results + ' = '}{op_name(step.target)}({_views((step.args, step.kwargs))})"
@@ -43,6 +54,10 @@ def _lines(step: Access) -> Iterator[str]:
 
 
 def _stores(kernel: Kernel) -> Iterator[str]:
+    for loop in sorted(find(Loop, kernel.nodes), key=lambda loop: loop.depth):
+        yield f"  fold {loop.axis} from {loop.first} to {loop.stop} by {loop.stride}"
+        for name, start, update in zip(loop.carried, loop.starts, loop.updates, strict=True):
+            yield f"    {name} = {start}, then {update}"
     for store in kernel.stores:
         condition = "" if store.mask is TRUE else f" if {store.mask}"
         yield f"  {store.buffer.name}[{store.index}] {'+=' if store.accumulate else '='} {store.value}{condition}"

@@ -121,7 +121,7 @@ class Load(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Indirect(Atom):
-    """A value used as an index. Outside [0, bound) it is an error, unless the mask is false."""
+    """A value used as an index. Outside [0, bound) it is an error, unless the mask is false, and then it is 0."""
 
     value: Value
     bound: Size
@@ -340,6 +340,13 @@ def masked(value: Value, condition: Value) -> Value:
         return node
 
     return value if condition is TRUE else Rewriter(restrict)(value)
+
+
+def varying(value: Value, *axes: Axis) -> Value:
+    """The same value, taken to vary along these axes whether or not it does."""
+    for axis in axes:
+        value = value if axis in value.axes else apply("after", value, Position(axis.index))
+    return value
 
 
 def identity(op: str, dtype: torch.dtype) -> Const:

@@ -11,9 +11,11 @@ import torch
 
 from fxpasses.codegen.ir.buffers import Buffer, span
 from fxpasses.codegen.ir.index import Axis, Index, coordinates, dense_order, dense_strides, solve, unflatten
-from fxpasses.codegen.ir.program import Kernel, LoweredStep, Store, View, loop_nest
+from fxpasses.codegen.ir.program import LoweredStep
 from fxpasses.codegen.ir.sizes import Size, hint, normal, product
+from fxpasses.codegen.ir.steps import Kernel, Store, View, loop_nest
 from fxpasses.codegen.ir.values import (
+    HALVES,
     TRUE,
     Apply,
     Load,
@@ -65,7 +67,7 @@ class Builder:
         if view.numel == 0:
             return const(0, view.dtype)  # only a masked read or a bad index can ask for this
         kernel = self._formulas.get(view.buffer)
-        if kernel is not None and self._iterations > max(2 * hint(kernel.numel), REPEATS) and _is_costly(kernel):
+        if kernel is not None and self._iterations > max(2 * hint(kernel.numel), REPEATS) and is_costly(kernel):
             self.store(view)  # or each of its elements would be computed many times
             kernel = self._formulas.get(view.buffer)
         if kernel is None:
@@ -116,7 +118,7 @@ class Builder:
         kernel = self._pending.pop(buffer, None)
         if kernel is not None:
             self.steps.append(kernel)
-            if kernel.loads or _is_costly(kernel):
+            if kernel.loads or is_costly(kernel):
                 del self._formulas[buffer]
 
     def is_pending(self, view: View) -> bool:
@@ -128,7 +130,7 @@ class Builder:
         if kernel is not None:
             whole = [load for load in kernel.loads if len(load.axes) == len(kernel.axes)]
             work = sum(isinstance(node, Apply) and node.op != "cast" for node in kernel.nodes)
-            if len(whole) > SHARED_LOADS or _is_costly(kernel) or (kernel.loads and work > SHARED_OPS):
+            if len(whole) > SHARED_LOADS or is_costly(kernel) or (kernel.loads and work > SHARED_OPS):
                 self._store_narrowest(view, kernel)
 
     def _store_narrowest(self, view: View, kernel: Kernel) -> None:
@@ -170,11 +172,12 @@ class Builder:
         """Copies a whole buffer, whatever type its elements have."""
         copy = Buffer(source.name, role, source.dtype, source.numel)
         word = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(source.dtype.itemsize, torch.int64)
+        word = source.dtype if source.dtype in (*HALVES, torch.float32) else word  # so that the copy can fuse
         count = normal(source.numel * (source.dtype.itemsize // word.itemsize))
         self.define(View(copy, word, (count,), (1,)), lambda at: Load(source, word, at[0], TRUE))
         self._store(copy)
         return copy
 
 
-def _is_costly(kernel: Kernel) -> bool:
+def is_costly(kernel: Kernel) -> bool:
     return any(isinstance(node, Apply) and node.op not in _CHEAP for node in kernel.nodes)

@@ -12,12 +12,13 @@ import torch
 from torch import fx
 
 from fxpasses.codegen.ir.buffers import Buffer, is_disjoint, span
-from fxpasses.codegen.ir.program import Call, LoweredStep, Program, View
+from fxpasses.codegen.ir.program import LoweredStep, Program
 from fxpasses.codegen.ir.sizes import Size, distance_of, hint, normal, quotient, size_of
+from fxpasses.codegen.ir.steps import Call, View
 from fxpasses.codegen.ir.values import DTYPES
 from fxpasses.codegen.lower.builder import Builder
-from fxpasses.codegen.lower.rules import RULES, aten
-from fxpasses.compat.operators import OpOverload
+from fxpasses.codegen.lower.rules import HIGHER_ORDER_RULES, RULES, NotGenerated, aten
+from fxpasses.compat.operators import HigherOrderOperator, OpOverload
 from fxpasses.compat.symbolic_sizes import floor_div, is_symbolic
 from fxpasses.compat.tensor_internals import storage_id
 from fxpasses.errors import CompileError
@@ -35,7 +36,7 @@ _SMALL_BYTES = 1 << 20
 
 
 def lower(graph: fx.Graph, target: Target, deterministic: bool) -> Program[LoweredStep]:
-    lowering = _Lowering(graph, Builder(target, deterministic))
+    lowering = Lowering(graph, Builder(target, deterministic))
     for node in graph.nodes:
         try:
             lowering.visit(node)
@@ -45,7 +46,25 @@ def lower(graph: fx.Graph, target: Target, deterministic: bool) -> Program[Lower
     return Program(tuple(lowering.inputs), lowering.outputs, tuple(lowering.builder.steps))
 
 
-class _Lowering:
+def obstacle_to(node: fx.Node) -> str | None:
+    """Why a higher-order op that has a rule cannot be lowered, if it cannot."""
+    lowering = Lowering(fx.Graph(), Builder(Target("cpu", "no card"), torch.are_deterministic_algorithms_enabled()))
+    for source in node.all_input_nodes:
+        fake = source.meta.get("val")
+        if isinstance(fake, torch.Tensor):
+            lowering.values[source] = lowering.input(fake)
+        elif source.op == "get_attr":
+            lowering.visit(source)
+        else:
+            lowering.values[source] = size_of(fake)
+    try:
+        lowering.visit(node)
+    except NotGenerated as reason:
+        return str(reason)
+    return None
+
+
+class Lowering:
     def __init__(self, graph: fx.Graph, builder: Builder) -> None:
         self.builder = builder
         self.values: dict[fx.Node, Any] = {}
@@ -66,6 +85,8 @@ class _Lowering:
         if node.op == "placeholder":
             value = self.input(fake) if isinstance(fake, torch.Tensor) else size_of(fake)
             self.inputs.append(value)
+        elif node.op == "get_attr":
+            value = operator.attrgetter(str(node.target))(node.graph.owning_module)
         elif node.target is operator.getitem:
             value = args[0][args[1]]
         elif is_symbolic(fake) or isinstance(fake, int | float):
@@ -114,6 +135,10 @@ class _Lowering:
         return View(base.buffer, fake.dtype, sizes, strides, offset, fake.is_conj(), fake.is_neg())
 
     def by_rule(self, node: fx.Node, fake: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(node.target, HigherOrderOperator) and node.target.name() in HIGHER_ORDER_RULES:
+            results = map_leaves(lambda result: self.fresh(result, "scratch"), fake)
+            HIGHER_ORDER_RULES[node.target.name()](self.builder, results, *args, **kwargs)
+            return results
         rule = RULES.get(node.target) if isinstance(node.target, OpOverload) else None
         if rule is None:
             return NotImplemented

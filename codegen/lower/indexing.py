@@ -10,8 +10,8 @@ import torch
 
 from fxpasses.codegen.ir.index import Index, constant
 from fxpasses.codegen.ir.node import find
-from fxpasses.codegen.ir.program import Store, View
 from fxpasses.codegen.ir.sizes import Size, hint
+from fxpasses.codegen.ir.steps import Store, View
 from fxpasses.codegen.ir.values import HALVES, Indirect, Position, Value, apply, cast, indirect, where, wide
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.layout import element_of
@@ -23,7 +23,11 @@ _ATOMIC = (torch.int32, torch.int64, torch.float32, torch.float64)
 
 
 def _checked(builder: Builder, indices: View, at: Sequence[Index], bound: Size, wraps: bool = False) -> Index:
-    value = cast(builder.read(indices, at), torch.int64)
+    return checked_index(builder.read(indices, at), bound, wraps)
+
+
+def checked_index(value: Value, bound: Size, wraps: bool) -> Index:
+    value = cast(value, torch.int64)
     if wraps and not (isinstance(value, Position) and value.index.never_negative):
         value = where(value < 0, value + number(bound, torch.int64), value)
     return indirect(value, bound)

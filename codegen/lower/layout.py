@@ -9,8 +9,8 @@ import torch
 
 from fxpasses.codegen.ir.buffers import span
 from fxpasses.codegen.ir.index import Index, constant, coordinates, dense_order
-from fxpasses.codegen.ir.program import Store, View
 from fxpasses.codegen.ir.sizes import Size, hint, known_le, normal
+from fxpasses.codegen.ir.steps import Store, View
 from fxpasses.codegen.ir.values import TRUE, Value, below, cast, inside, position, where
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import along, aten, broadcast, number, prims, rule

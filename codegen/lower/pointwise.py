@@ -15,7 +15,7 @@ import sympy
 import torch
 
 from fxpasses.codegen.ir.index import Index
-from fxpasses.codegen.ir.program import View
+from fxpasses.codegen.ir.steps import View
 from fxpasses.codegen.ir.values import Const, Value, apply, cast, const, where, wide
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import aten, broadcast, number, rule

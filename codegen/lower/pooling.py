@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from fxpasses.codegen.ir.index import Index, dense_strides, weighted_sum
-from fxpasses.codegen.ir.program import View
 from fxpasses.codegen.ir.sizes import Size
+from fxpasses.codegen.ir.steps import View
 from fxpasses.codegen.ir.values import TRUE, Value, apply, below, cast, const, identity, inside, position, where, wide
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.reductions import accumulator

@@ -8,16 +8,11 @@ from typing import Any
 import torch
 
 from fxpasses.codegen.ir.index import coordinates, dense_order
-from fxpasses.codegen.ir.program import Product, View
 from fxpasses.codegen.ir.sizes import hint, product
+from fxpasses.codegen.ir.steps import Product, View
 from fxpasses.codegen.ir.values import HALVES
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import aten, rule
-
-
-def _batched(view: View) -> View:
-    added = 3 - len(view.sizes)
-    return replace(view, sizes=(1,) * added + view.sizes, strides=(0,) * added + view.strides)
 
 
 def _product(builder: Builder, op: str, out: View, a: View, b: View, bias: View | None, alpha: Any, beta: Any) -> Any:
@@ -30,12 +25,12 @@ def _product(builder: Builder, op: str, out: View, a: View, b: View, bias: View 
     ):
         return NotImplemented
     # With beta = 0 the bias is not read, so that a NaN in it does not spread.
-    bias = _batched(builder.store(bias)) if bias is not None and beta != 0 else None
+    bias = builder.store(bias).with_rank(3) if bias is not None and beta != 0 else None
     if bias is not None:  # a symbolic size is broadcast only if the guards hold it to 1
-        pairs = zip(bias.sizes, _batched(out).sizes, strict=True)
+        pairs = zip(bias.sizes, out.with_rank(3).sizes, strict=True)
         bias = replace(bias, sizes=tuple(1 if hint(own) == 1 and own != whole else own for own, whole in pairs))
-    a, b = _batched(builder.store(a)), _batched(builder.store(b))
-    builder.steps.append(Product(op, a, b, _batched(out), bias, alpha, beta, tuple(builder.ops)))
+    a, b = builder.store(a).with_rank(3), builder.store(b).with_rank(3)
+    builder.steps.append(Product(op, a, b, out.with_rank(3), bias, alpha, beta, tuple(builder.ops)))
     return out
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from fxpasses.codegen.ir.index import Axis, Index, constant, coordinates, dense_strides, weighted_sum
-from fxpasses.codegen.ir.program import Store, View, loop_nest
 from fxpasses.codegen.ir.sizes import Size, hint, product
-from fxpasses.codegen.ir.values import Scan, Value, apply, cast, identity, position, where, wide
+from fxpasses.codegen.ir.steps import Store, View, loop_nest
+from fxpasses.codegen.ir.values import Scan, Value, apply, cast, const, identity, position, where, wide
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import along, aten, number, prims, rule
 
@@ -168,6 +168,15 @@ def _scan(op: str, builder: Builder, out: View, x: View, dim: int, dtype: Any = 
     kernel = loop_nest(store, [a for index in at for a in index.axes], builder.ops)
     builder.steps.append(replace(kernel, axes=tuple(a for a in kernel.axes if a is not axis)))
     return out
+
+
+@rule(aten.sort.stable, aten.sort.default)
+def _sort(builder: Builder, out: Sequence[View], x: View, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
+    """Of one element only, as in the block mask that `flex_attention` makes when it is given none."""
+    if x.sizes and x.sizes[dim] != 1:
+        return NotImplemented
+    builder.define(out[0], lambda at: builder.read(x, at))
+    return builder.define(out[1], lambda _: const(0, torch.int64))
 
 
 rule(aten.cumsum.default)(partial(_scan, "sum"))

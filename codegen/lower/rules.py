@@ -14,17 +14,24 @@ import sympy
 import torch
 
 from fxpasses.codegen.ir.index import Index, constant
-from fxpasses.codegen.ir.program import View
 from fxpasses.codegen.ir.sizes import hint
+from fxpasses.codegen.ir.steps import View
 from fxpasses.codegen.ir.values import Scalar, Value, cast, const
 from fxpasses.compat.operators import OpOverload, has_out_argument
+from fxpasses.errors import FxpassesError
 from fxpasses.ops.names import every_overload
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 RULES: dict[OpOverload, Callable[..., Any]] = {}
 
+HIGHER_ORDER_RULES: dict[str, Callable[..., Any]] = {}  # by the op's name; a function is given as a GraphModule
+
 RuleT = TypeVar("RuleT", bound=Callable[..., Any])
+
+
+class NotGenerated(FxpassesError):
+    """A higher-order op in a form that has to run in eager. The message says what is in the way."""
 
 
 def rule(*ops: Any) -> Callable[[RuleT], RuleT]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fxpasses.codegen.ir.program import ExpandedStep, Kernel, Program, ScheduledStep
+from fxpasses.codegen.ir.program import ExpandedStep, Program, ScheduledStep
+from fxpasses.codegen.ir.steps import Kernel
 from fxpasses.codegen.ir.verify import verify
 from fxpasses.codegen.schedule.fusion import fuse
 from fxpasses.codegen.schedule.siblings import share_launches

@@ -5,29 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, constant, unflatten
+from fxpasses.codegen.ir.index import Axis, Index, constant, finer_axes, unflatten
 from fxpasses.codegen.ir.node import Node
-from fxpasses.codegen.ir.program import Kernel
-from fxpasses.codegen.ir.sizes import hint, normal, product, quotient
+from fxpasses.codegen.ir.sizes import hint, normal, product
+from fxpasses.codegen.ir.steps import Kernel
 from fxpasses.codegen.ir.values import Substitution
 
 
 def split_axis(kernel: Kernel, nodes: Iterable[Node]) -> Kernel | None:
     """Splits one axis in two where that removes a division in `nodes`, or returns None."""
-    for node in nodes:
-        if not isinstance(node, Div | Mod):
-            continue
-        for axis, coefficient in node.of.terms:
-            if not isinstance(axis, Axis) or axis not in kernel.axes or hint(coefficient) <= 0:
-                continue
-            step = quotient(node.by, coefficient)
-            count = None if step is None or step == 1 else quotient(axis.extent, step)
-            if count is not None and count != 1:
-                outer, inner = Axis(axis.name + "o", count), Axis(axis.name + "i", step)
-                place = kernel.axes.index(axis)
-                axes = (*kernel.axes[:place], outer, inner, *kernel.axes[place + 1 :])
-                return kernel.map(Substitution({axis: outer.index * step + inner.index}), axes)
-    return None
+    if (found := finer_axes(kernel.axes, nodes)) is None:
+        return None
+    axis, outer, inner = found
+    place = kernel.axes.index(axis)
+    axes = (*kernel.axes[:place], outer, inner, *kernel.axes[place + 1 :])
+    return kernel.map(Substitution({axis: outer.index * inner.extent + inner.index}), axes)
 
 
 def tidy(kernel: Kernel) -> Kernel:

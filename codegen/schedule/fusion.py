@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from fxpasses.codegen.ir.node import find
-from fxpasses.codegen.ir.program import ExpandedStep, Kernel, Store, conflicts
+from fxpasses.codegen.ir.program import ExpandedStep, conflicts
 from fxpasses.codegen.ir.sizes import hint
+from fxpasses.codegen.ir.steps import Kernel, Store, Tiled
 from fxpasses.codegen.ir.values import Indirect
 from fxpasses.codegen.schedule import merging
 from fxpasses.codegen.schedule.axes import product_axes
@@ -34,6 +35,9 @@ def fuse(steps: Iterable[ExpandedStep], target: Target) -> list[ExpandedStep]:
         if parts != [kernel]:
             fusion.order.replace(kernel, parts)
     fusion.run()
+    fusion.finish_loops()
+    for kernel in reversed(fusion.kernels()):
+        fusion.prune(kernel)
     return fusion.order.steps
 
 
@@ -83,6 +87,26 @@ class _Fusion:
         while self.sweep(self.dissolve, self.merge_down) or self.sweep(self.pair_up):
             pass
 
+    def finish_loops(self) -> None:
+        """A kernel that its template has tiled loses its dead stores, and takes in the kernels that only finish one."""
+        for tiled in [step for step in self.order.steps if isinstance(step, Tiled)][::-1]:
+            for store in tiled.kernel.stores:
+                tiled = self.finish(tiled, store)
+            if not tiled.kernel.stores:
+                self.order.remove(tiled)
+
+    def finish(self, tiled: Tiled, store: Store) -> Tiled:
+        readers, others = self.readers[store.buffer], tuple(s for s in tiled.kernel.stores if s is not store)
+        if store.buffer.role != "scratch" or store.accumulate:
+            return tiled
+        if not readers and not any(other.accumulate for other in others):  # those need the loop that it reads
+            self.order.replace(tiled, [pruned := replace(tiled, kernel=replace(tiled.kernel, stores=others))])
+            return pruned
+        if len(readers) != 1 or not isinstance(consumer := readers[0], Kernel):
+            return tiled
+        merged = self.combine(lambda a, b: merging.epilogue(a, store, b), tiled, consumer)
+        return merged or tiled
+
     def sweep(self, *moves: Any) -> bool:
         for kernel in reversed(self.kernels()):
             self.prune(kernel)
@@ -129,15 +153,17 @@ class _Fusion:
                     return True
         return False
 
-    def combine(self, how: Any, first: Kernel, second: Kernel) -> bool:
+    def combine(self, how: Any, first: Kernel | Tiled, second: Kernel) -> Any:
+        """The step that has taken the place of both, if there is one."""
         if not self.first_try(how, first, second) or (delayed := self.order.delayed_by_merging(first, second)) is None:
-            return False
+            return None
         merged = how(first, second)
         if isinstance(merged, str):
             log.debug("%s and %s stay apart: %s", first.ops, second.ops, merged)
-            return False
+            return None
         for step in (first, *delayed):
             self.order.remove(step)
         self.order.replace(second, [merged, *delayed])
-        self.prune(merged)
-        return True
+        if isinstance(merged, Kernel):
+            self.prune(merged)
+        return merged

@@ -11,9 +11,9 @@ from dataclasses import replace
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index, dense_order, dense_strides, solve, weighted_sum
 from fxpasses.codegen.ir.node import Rewriter, find, walk
-from fxpasses.codegen.ir.program import Kernel, Store
 from fxpasses.codegen.ir.sizes import hint, power_of_two, product
-from fxpasses.codegen.ir.values import TRUE, Dot, Indirect, Load, Reduce, Substitution
+from fxpasses.codegen.ir.steps import Kernel, Store, Tiled
+from fxpasses.codegen.ir.values import TRUE, Dot, Indirect, Load, Reduce, Scalar, Substitution, masked
 from fxpasses.codegen.schedule.axes import joined, product_axes, split_axis, tidy
 
 Refusal = str
@@ -115,6 +115,27 @@ def pair(first: Kernel, second: Kernel) -> Kernel | Refusal:
     if not any(len(load.axes) == len(first.axes) + bool(first.row) for load in set(first.loads) & set(second.loads)):
         return "the two load nothing large in common"
     return _checked(Kernel(first.axes, first.stores + second.stores, _ops(first, second)), first, second)
+
+
+def epilogue(tiled: Tiled, store: Store, consumer: Kernel) -> Tiled | Refusal:
+    """The tiled kernel, making the consumer's stores in the place of one of its own, which nothing else reads."""
+    loads = [load for load in consumer.loads if load.buffer is store.buffer]
+    if consumer.row or consumer.dots or any(each.accumulate for each in consumer.stores) or store.buffer.rewritten:
+        return "the consumer is not pointwise"
+    load, *others = loads
+    is_whole = dense_order(load.index) is not None and load.index.axes == set(consumer.axes)
+    if others or not is_whole or load.mask is not TRUE or consumer.numel != store.buffer.numel:
+        return "the consumer does not read each of the producer's elements once"
+    if load.dtype != store.value.dtype or not consumer.writes.isdisjoint(consumer.reads | tiled.reads):
+        return "one program would read an element that another writes"
+    if not all(buffer.in_parts for buffer in consumer.writes & tiled.writes):
+        return "both write one storage"
+    mark, move = Scalar("result", load.dtype), Substitution(solve(load.index, store.index))
+    hide, fill = Rewriter(known={load: mark}), Rewriter(known={mark: store.value})
+    stores = [each.map(lambda node: fill(masked(move(hide(node)), store.mask))) for each in consumer.stores]
+    kept = [each for each in tiled.kernel.stores if each is not store]
+    stores = [*kept, *(replace(each, mask=each.mask & store.mask) for each in stores)]
+    return replace(tiled, kernel=Kernel(tiled.kernel.axes, tuple(stores), _ops(tiled.kernel, consumer)))
 
 
 def _checked(kernel: Kernel, *sources: Kernel) -> Kernel | Refusal:

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fxpasses.codegen.ir.program import Call, ScheduledStep, Siblings, Tiled, depths, predecessors
+from fxpasses.codegen.ir.program import ScheduledStep, depths, predecessors
 from fxpasses.codegen.ir.sizes import hint
+from fxpasses.codegen.ir.steps import Call, Siblings, Tiled
 from fxpasses.executable.target import Target
 
 _MAX_MEMBERS, _MAX_SHAPES, _MAX_BUFFERS = 16, 4, 160
@@ -45,7 +46,7 @@ def _fits(group: list[Tiled], new: Tiled, target: Target) -> bool:
     related = any(member.writes & new.writes or (new.tiling and member.reads & new.reads) for member in group)
     # A kernel that fills the device gains nothing from company, and would be held to the others' registers.
     small = all(hint(member.programs) <= 4 * target.processors for member in members)
-    return related or (small and (len(shapes) == 1 or new.tiling is None))
+    return (related and (small or new.lane is None)) or (small and (len(shapes) == 1 or new.tiling is None))
 
 
 def _in_order(group_of: list[list[int]], before: list[set[int]]) -> Iterator[list[int]]:

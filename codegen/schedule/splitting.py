@@ -9,9 +9,10 @@ from itertools import pairwise
 
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index, constant, dense_strides, weighted_sum
-from fxpasses.codegen.ir.node import Rewriter
-from fxpasses.codegen.ir.program import ExpandedStep, Kernel, Store
+from fxpasses.codegen.ir.node import Rewriter, find
+from fxpasses.codegen.ir.program import ExpandedStep
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, power_of_two
+from fxpasses.codegen.ir.steps import Kernel, Store
 from fxpasses.codegen.ir.values import TRUE, Apply, Below, Load, Reduce, Substitution, below, identity, masked, where
 from fxpasses.codegen.schedule.axes import joined, reduces_columns, tidy
 from fxpasses.codegen.schedule.merging import MAX_NODES
@@ -152,11 +153,10 @@ def split_parts(kernel: Kernel) -> list[Kernel]:
 
 def _seams(kernel: Kernel) -> tuple[Axis | None, set[int]]:
     """An axis along which the kernel selects between values, and the positions at which the selection changes."""
-    seams: dict[Axis, set[int]] = {}
-    if kernel.row is None and not kernel.dots:
-        for node in kernel.nodes:
-            if isinstance(node, Apply) and node.op == "where" and isinstance(test := node.args[0], Below):
-                for axis in kernel.axes:
-                    if test.index is axis.index and type(test.bound) is int and type(axis.extent) is int:
-                        seams.setdefault(axis, set()).add(test.bound)
-    return next(iter(seams.items()), (None, set()))
+    tests = [node.args[0] for node in kernel.nodes if isinstance(node, Apply) and node.op == "where"]
+    axes = {axis.index: axis for axis in kernel.axes if type(axis.extent) is int}
+    edges = [test for test in find(Below, tests) if test.index in axes and type(test.bound) is int]
+    first = next((test for test in tests if test in edges), None)
+    if kernel.row or kernel.dots or not isinstance(first, Below):
+        return None, set()
+    return axes[first.index], {test.bound for test in edges if test.index is first.index}

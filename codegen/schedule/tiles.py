@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fxpasses.codegen.ir.index import Axis, Index
-from fxpasses.codegen.ir.program import Dim, Kernel, Tiled
 from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two, product
+from fxpasses.codegen.ir.steps import Dim, Kernel, Tiled
 from fxpasses.codegen.ir.values import Substitution
 from fxpasses.codegen.schedule.axes import joined, product_axes, reduces_columns
 from fxpasses.executable.target import Target

@@ -1,4 +1,4 @@
-"""Choices: a template with its parameters, applied to one product, and built only when it is needed."""
+"""Choices: a template with its parameters, applied to one product or attention, and built only when it is needed."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fxpasses.codegen.ir.program import ExpandedStep, Product, View
+from fxpasses.codegen.ir.attention import Attention
+from fxpasses.codegen.ir.program import ExpandedStep
+from fxpasses.codegen.ir.steps import Product, View
+from fxpasses.codegen.templates import attention_defaults
 from fxpasses.codegen.templates.defaults import ranking
 from fxpasses.codegen.templates.expansions import TEMPLATES, expand
 from fxpasses.codegen.templates.heuristics import Heuristics
-from fxpasses.codegen.templates.problem import Problem
+from fxpasses.codegen.templates.problem import AttentionProblem, Problem
 from fxpasses.errors import TemplateError
 from fxpasses.executable.target import Target
 
@@ -27,7 +30,7 @@ class Extras:
 
 @dataclass(frozen=True)
 class Built:
-    steps: tuple[ExpandedStep, ...]
+    steps: tuple[ExpandedStep | Product, ...]
     annotations: Mapping[str, Any]  # "choice" leads back to the Choice
 
 
@@ -35,8 +38,8 @@ class Built:
 class Choice:
     template: str
     parameters: Mapping[str, int]
-    product: Product
-    problem: Problem
+    product: Any  # a Product, or an Attention, which has no `inputs`, `layout` or `extras`
+    problem: Problem | AttentionProblem
     target: Target
 
     @property
@@ -62,8 +65,8 @@ class Choice:
 
 
 def generate_choices(
-    product: Product,
-    problem: Problem,
+    product: Product | Attention,
+    problem: Problem | AttentionProblem,
     target: Target,
     templates: Sequence[str] | None = None,
     overrides: Mapping[str, int] | None = None,
@@ -71,8 +74,14 @@ def generate_choices(
 ) -> Iterator[Choice]:
     """The choices that the heuristics offer, best first. An override applies to the templates that take it."""
     heuristics = heuristics or Heuristics()
-    for template in ranking(problem, target):
-        if templates is None or template in templates:
+    if isinstance(problem, Problem):
+        ranked = ranking(problem, target)
+    else:  # the library can always be asked for
+        ranked = [*attention_defaults.ranking(problem, target), *["aten"] * (problem.has_library and bool(templates))]
+    for template in dict.fromkeys(ranked):
+        if template == "aten" and isinstance(problem, AttentionProblem):  # whose heuristics are those of products
+            yield from [Choice(template, {}, product, problem, target)] * (templates is None or template in templates)
+        elif templates is None or template in templates:
             defaults = TEMPLATES[template].defaults
             forced = {key: value for key, value in (overrides or {}).items() if key in defaults}
             for parameters in heuristics.find(template, target.device_type, problem.op)(problem, target):

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from fxpasses.codegen.ir.attention import Attention
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index, constant, coordinates, dense_strides
-from fxpasses.codegen.ir.program import Call, ExpandedStep, Kernel, Product, Store, View, loop_nest
+from fxpasses.codegen.ir.program import ExpandedStep
 from fxpasses.codegen.ir.sizes import ceil_div, normal, power_of_two
 from fxpasses.codegen.ir.sizes import product as size_product
+from fxpasses.codegen.ir.steps import Call, Kernel, Product, Store, View, loop_nest
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import TRUE, Dot, Reduce, Value, below, cast, unrolled
+from fxpasses.codegen.templates.attention import attend
 from fxpasses.errors import TemplateError
 from fxpasses.executable.target import Target
 
@@ -26,7 +29,8 @@ _MOST_UNROLLED_SHARES = 16
 @dataclass(frozen=True)
 class Template:
     defaults: Parameters  # every parameter that it takes
-    expand: Callable[[Product, Tiling, Parameters], list[ExpandedStep]]
+    expand: Callable[[Any, Tiling, Parameters], list[ExpandedStep]]
+    computes: type[Product | Attention] = Product
 
 
 def _kernel(product: Product, out: View, formula: Callable[[list[Index]], Value]) -> Kernel:
@@ -103,6 +107,13 @@ def library_call(product: Product) -> Call:
     return Call(getattr(torch.ops.aten, op).out, args, kwargs, mutates=(product.out.buffer,))
 
 
+def _attend(step: Attention, tiling: Tiling, parameters: Parameters) -> list[ExpandedStep]:
+    if step.softmax is None and "k_split" in parameters:
+        raise TemplateError("split_keys computes no gradients")
+    return attend(step, tiling, parameters.get("k_split", 1), bool(parameters["skip"]))
+
+
+_PAIRS = {"block_m": 64, "block_n": 64, "warps": 4, "stages": 2, "skip": 1}
 _TILE = {"block_m": 32, "block_n": 32, "block_k": 64, "warps": 4, "stages": 3, "swap": 0, "prefetch": 0}
 
 # With `swap`, a template computes the transposed product, so that its rows are the result's columns.
@@ -111,6 +122,8 @@ TEMPLATES = {
     "matvec": Template({"block_n": 4, "block_k": 1024, "warps": 4, "swap": 0, "prefetch": 0}, _whole),
     "tiled": Template(_TILE, _whole),
     "aten": Template({}, lambda product, tiling, parameters: [library_call(product)]),
+    "online_softmax": Template(_PAIRS, _attend, Attention),
+    "split_keys": Template({"k_split": 8, **_PAIRS}, _attend, Attention),
 }
 
 
@@ -122,7 +135,7 @@ def check_parameters(name: str, parameters: Mapping[str, Any]) -> dict[str, int]
     for key, value in parameters.items():
         if key not in defaults:
             raise TemplateError(f"{name} has no parameter {key!r}; it takes {', '.join(defaults) or 'none'}")
-        least = int(key not in ("swap", "prefetch"))
+        least = int(key not in ("swap", "prefetch", "skip"))
         if type(value) is not int or value < least:
             raise TemplateError(f"{name}'s {key} must be a whole number of at least {least}, and is {value!r}")
         if key.startswith(("block", "warps")) and value != power_of_two(value):
@@ -130,19 +143,49 @@ def check_parameters(name: str, parameters: Mapping[str, Any]) -> dict[str, int]
     return {**defaults, **parameters}
 
 
-def expand(name: str, parameters: Parameters, product: Product, target: Target, tf32: bool) -> list[ExpandedStep]:
+def expand(
+    name: str, parameters: Parameters, step: Product | Attention, target: Target, tf32: bool
+) -> Sequence[ExpandedStep | Product]:
+    """Attention that is left as it was written gives its second Product back, to be chosen for in its turn."""
     full = check_parameters(name, parameters)
-    tile = _TILE | {"block_m": 1, "stages": 1} | full
+    if name == "aten" and isinstance(step, Attention) and step.library:
+        return [step.library]
+    if not isinstance(step, TEMPLATES[name].computes):
+        raise TemplateError(f"{name} does not compute {step.op}")
+    tiling = (
+        _for_product(name, full, step, target) if isinstance(step, Product) else _for_pairs(name, full, step, target)
+    )
+    return TEMPLATES[name].expand(step, replace(tiling, tf32=tf32), full)
+
+
+def _for_pairs(name: str, full: Parameters, step: Attention, target: Target) -> Tiling:
+    block_m, block_n, warps, stages = (full[key] for key in ("block_m", "block_n", "warps", "stages"))
+    head = power_of_two(max(dot.axis.extent for dot in step.dots), 16)
+    _check_tile(name, min(block_m, block_n), warps > 32 or block_m * max(block_n, head) > 1 << 16)
+    _check_room(name, (block_m + 2 * block_n * max(stages - 1, 1)) * head * step.sums[0].operand.dtype.itemsize, target)
+    return Tiling(name, block_m, block_n, head, warps, stages)
+
+
+def _check_tile(name: str, least_block: int, is_too_large: bool) -> None:
+    if least_block < 16:
+        raise TemplateError(f"{name} needs blocks of at least 16 for the matrix unit")
+    if is_too_large:
+        raise TemplateError(f"{name}'s tile is too large for one program")
+
+
+def _check_room(name: str, needed: int, target: Target) -> None:
+    if needed > target.shared_memory:
+        raise TemplateError(f"{name} would need {needed} bytes of shared memory, of {target.shared_memory}")
+
+
+def _for_product(name: str, full: Parameters, product: Product, target: Target) -> Tiling:
+    tile = {**_TILE, "block_m": 1, "stages": 1, **full}
     block_m, block_n, block_k, warps, stages = (
         tile[key] for key in ("block_m", "block_n", "block_k", "warps", "stages")
     )
-    if name != "aten" and (block_m > 1 or name == "tiled"):
-        if min(block_m, block_n, block_k) < 16:
-            raise TemplateError(f"{name} needs blocks of at least 16 for the matrix unit")
-        needed = (block_m + block_n) * block_k * product.a.dtype.itemsize * stages
-        if needed > target.shared_memory:
-            raise TemplateError(f"{name} would need {needed} bytes of shared memory, of {target.shared_memory}")
-    if warps > 32 or block_n * (block_k if block_m == 1 else block_m) > 1 << 16:
-        raise TemplateError(f"{name}'s tile is too large for one program")
-    tiling = Tiling(name, block_m, block_n, block_k, warps, stages, tile["prefetch"], tf32)
-    return TEMPLATES[name].expand(product, tiling, full)
+    has_tile = name != "aten" and (block_m > 1 or name == "tiled")
+    if has_tile:
+        _check_room(name, (block_m + block_n) * block_k * product.a.dtype.itemsize * stages, target)
+    is_too_large = warps > 32 or block_n * (block_k if block_m == 1 else block_m) > 1 << 16
+    _check_tile(name, min(block_m, block_n, block_k) if has_tile else 16, is_too_large)
+    return Tiling(name, block_m, block_n, block_k, warps, stages, tile["prefetch"])

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
-from fxpasses.codegen.templates import defaults
+from fxpasses.codegen.templates import attention_defaults, defaults
 from fxpasses.codegen.templates.expansions import check_parameters
-from fxpasses.codegen.templates.problem import Problem
 from fxpasses.executable.target import Target
 
-Heuristic = Callable[[Problem, Target], Iterable[Mapping[str, int]]]
+Heuristic = Callable[[Any, Target], Iterable[Mapping[str, int]]]  # of a Problem or an AttentionProblem
 # Takes a template's name first, and gives None to leave that template to the built-in heuristic.
-DeviceHeuristics = Callable[[str, Problem, Target], Iterable[Mapping[str, int]] | None]
+DeviceHeuristics = Callable[[str, Any, Target], Iterable[Mapping[str, int]] | None]
 Key = tuple[str, str | None, str | None]
 
+_BUILT_IN: dict[str, Heuristic] = {**defaults.HEURISTICS, **attention_defaults.HEURISTICS}
 _REGISTERED: dict[Key, Heuristic] = {}
 # Not per thread: autograd compiles a backward on a thread of its own.
 _OVERRIDES: list[tuple[Key, Heuristic]] = []
@@ -59,9 +60,9 @@ class Heuristics:
     def find(self, template: str, device_type: str, op: str) -> Heuristic:
         """The latest override, else the most specific registration, else the device's own, else the built-in one."""
 
-        def default(problem: Problem, target: Target) -> Iterable[Mapping[str, int]]:
+        def default(problem: Any, target: Target) -> Iterable[Mapping[str, int]]:
             own = self.device(template, problem, target) if self.device else None
-            return defaults.HEURISTICS[template](problem, target) if own is None else own
+            return _BUILT_IN[template](problem, target) if own is None else own
 
         keys = [(template, where, what) for where in (device_type, None) for what in (op, None)]
         overrides = [heuristic for key, heuristic in self.overrides if key in keys]

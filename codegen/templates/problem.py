@@ -1,4 +1,4 @@
-"""A matrix product as heuristics and lookup tables see it."""
+"""A matrix product, or attention, as heuristics and lookup tables see it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
+from fxpasses.codegen.ir.attention import Attention
 from fxpasses.codegen.ir.padding import exact_symbols
-from fxpasses.codegen.ir.program import Product, View
 from fxpasses.codegen.ir.sizes import hint, quotient, show
+from fxpasses.codegen.ir.sizes import product as size_product
+from fxpasses.codegen.ir.steps import Call, Product, View
+from fxpasses.codegen.templates.attention_skipping import may_hide
+from fxpasses.codegen.templates.attention_tiles import packed_heads
 from fxpasses.codegen.templates.expansions import library_call
 from fxpasses.codegen.templates.table import AT
 
@@ -51,16 +55,83 @@ class Problem:
 
     @property
     def type_name(self) -> str:
-        return "tf32" if self.tf32 else str(self.dtype).removeprefix("torch.")
+        return _type_name(self)
 
     @property
     def key(self) -> str:
         """Names the product in a lookup table."""
-        sizes = ",".join(f"{name}={getattr(self, name)}" for name in sorted(self.symbolic))
-        return f"{self.op} {self.type_name} {self.layout} fused={','.join(self.fused) or 'none'}{sizes and AT + sizes}"
+        return f"{_title(self)} {self.layout} fused={','.join(self.fused) or 'none'}{_tops(self)}"
 
     def __str__(self) -> str:
-        return f"{self.op} {self.type_name} {f'{self.batch} of ' * (self.batch > 1)}{self.m}x{self.n}x{self.k}"
+        return _summary(self)
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """`batch` heads, in each of which m rows meet n columns. A symbolic size is its range's top."""
+
+    op: str  # "sdpa", "softmax" (written out), "flex", or its backward's "flex_queries" and "flex_keys"
+    dtype: torch.dtype
+    batch: int
+    m: int
+    n: int
+    k: int  # the larger of the keys' and the values' head sizes
+    symbolic: frozenset[str]  # which of "batch", "m" and "n" may change
+    group: int  # heads that share a tile, because they share their keys
+    masked: bool  # a mask may hide whole blocks, which no block mask lists
+    blocks: tuple[int, int]  # the rows and the columns in a block of the block mask, or all of them
+    tf32: bool
+    has_softmax: bool
+    has_library: bool
+    pads: bool  # one recording of the library's call can serve a range of sizes
+    layout: str
+    fused: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, step: Attention, tf32: bool) -> AttentionProblem:
+        sizes = {"batch": size_product(a.extent for a in step.batch), "m": step.rows.extent, "n": step.columns.extent}
+        batch, m, n = map(hint, sizes.values())
+        heads = [*(dot.axis.extent for dot in step.dots), *(each.feature.extent for each in step.sums)]
+        dtype, group, masked = step.sums[0].operand.dtype, packed_heads(step), not step.listings and may_hide(step)
+        blocks = next(((hint(each.height), hint(each.width)) for each in step.listings), (m * group, n))
+        mask = "{}x{}".format(*blocks) if step.listings else "yes" if masked else "none"
+        shape = "x".join(str(size) if type(size) is int else "?" for size in sizes.values())
+        return cls(
+            *(step.op, dtype, batch, m, n, max(heads)),
+            symbolic=frozenset(name for name, size in sizes.items() if type(size) is not int),
+            group=group,
+            masked=masked,
+            blocks=blocks,
+            tf32=tf32 and dtype == torch.float32 and step.op != "sdpa",  # whose kernels ignore the setting
+            has_softmax=step.softmax is not None,
+            has_library=step.library is not None,
+            pads=isinstance(step.library, Call) and not exact_symbols(step.library),
+            layout=f"{shape} head={max(heads)} group={group} mask={mask}",
+        )
+
+    @property
+    def key(self) -> str:
+        return f"{_title(self)} {self.layout}{_tops(self)}"
+
+    def __str__(self) -> str:
+        return _summary(self)
+
+
+def _title(p: Problem | AttentionProblem) -> str:
+    return f"{p.op} {_type_name(p)}"
+
+
+def _type_name(p: Problem | AttentionProblem) -> str:
+    return "tf32" if p.tf32 else str(p.dtype).removeprefix("torch.")
+
+
+def _summary(p: Problem | AttentionProblem) -> str:
+    return f"{_title(p)} {f'{p.batch} of ' * (p.batch > 1)}{p.m}x{p.n}x{p.k}"
+
+
+def _tops(p: Problem | AttentionProblem) -> str:
+    sizes = ",".join(f"{name}={getattr(p, name)}" for name in sorted(p.symbolic))
+    return sizes and AT + sizes
 
 
 def _is_aligned(view: View) -> bool:

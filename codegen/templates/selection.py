@@ -1,4 +1,4 @@
-"""Settles on one choice for each product: from the lookup table, else by timing, else by the heuristics."""
+"""Settles on one choice for each product and attention: from the lookup table, else by timing, else by heuristics."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from fxpasses.codegen.ir.attention import Attention
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.node import Rewriter
-from fxpasses.codegen.ir.program import ExpandedStep, Kernel, LoweredStep, Product, Program, View, depths, predecessors
+from fxpasses.codegen.ir.program import ExpandedStep, LoweredStep, Program, depths, predecessors, without_dead_steps
 from fxpasses.codegen.ir.sizes import hint
+from fxpasses.codegen.ir.steps import Call, Kernel, Product, Tiled
 from fxpasses.codegen.ir.tiling import Tiling
-from fxpasses.codegen.ir.values import Indirect, Load
 from fxpasses.codegen.templates.choices import Built, Choice, generate_choices
 from fxpasses.codegen.templates.heuristics import Heuristics
-from fxpasses.codegen.templates.problem import Problem
+from fxpasses.codegen.templates.problem import AttentionProblem, Problem
 from fxpasses.codegen.templates.table import Entry, LookupTable
+from fxpasses.codegen.templates.trials import with_every_block, with_its_readers
 from fxpasses.errors import CompileError, LookupTableError, TemplateError
 from fxpasses.executable.kernels import Source
 from fxpasses.executable.plans import Decision
@@ -29,6 +30,9 @@ log = logging.getLogger("fxpasses.templates")
 
 # Takes a title and programs that should all compute what the first does. Gives each one's time, or infinity.
 Timer = Callable[[str, Sequence[Program[ExpandedStep]]], Sequence[float]]
+Chosen = Product | Attention
+AnyProblem = Problem | AttentionProblem
+Trial = Callable[[], Program[LoweredStep]]
 
 
 @dataclass
@@ -42,6 +46,7 @@ class Selector:
     refused: dict[Tiling, str] = field(default_factory=dict)
     pinned: set[Tiling] = field(default_factory=set)  # those that the table asked for
     overruled: dict[str, str] = field(default_factory=dict)  # the keys of its entries that gave way, and why
+    on_trial: Mapping[Chosen, Entry] = field(default_factory=dict)
 
     def refuse(self, kernels: Mapping[Source, str], chosen: Mapping[Source, Set[Tiling]]) -> None:
         """Rules out the choices behind launches that proved too large once they were fused, merged and compiled."""
@@ -56,32 +61,51 @@ class Selector:
         return next(refusals, choice.outcome)
 
     def apply(self, program: Program[LoweredStep]) -> tuple[Program[ExpandedStep], tuple[Decision, ...]]:
+        decisions: list[Decision] = []
+        steps: Sequence[Any] = program.steps
+        if any(isinstance(step, Attention) for step in steps):  # first, since it may leave products with no reader
+            steps = without_dead_steps(list(self._with_attention_chosen(steps, decisions)))
+        return program.with_steps(self._with_products_chosen(steps, decisions)), tuple(decisions)
+
+    def _with_attention_chosen(self, steps: Sequence[LoweredStep], decisions: list[Decision]) -> Iterator[Any]:
+        for i, step in enumerate(steps):
+            if not isinstance(step, Attention):
+                yield step
+                continue
+            problem = AttentionProblem.of(step, self.target.tf32)
+            built = self._decide(step, problem, partial(with_every_block, step, steps[:i]), decisions)
+            if isinstance(step.library, Call) and step.library not in built.steps:
+                step.sums[0].out.buffer.role = "scratch"  # the call would have allocated it
+            yield from built.steps
+
+    def _with_products_chosen(self, steps: Sequence[Any], decisions: list[Decision]) -> Iterator[Any]:
         readers: dict[Buffer, list[Kernel]] = defaultdict(list)
-        for kernel in (step for step in program.steps if isinstance(step, Kernel)):
+        for kernel in (step for step in steps if isinstance(step, Kernel)):
             for buffer in kernel.reads:
                 readers[buffer].append(kernel)
-        steps: list[ExpandedStep] = []
-        decisions, columns = [], _sibling_columns(program.steps)
-        for step in program.steps:
+        columns = _sibling_columns(steps)
+        for step in steps:
             if not isinstance(step, Product):
-                steps.append(step)
+                yield step
                 continue
             neighbours = readers[step.out.buffer]
             ops = [op for kernel in neighbours if kernel.row is None for op in kernel.ops]
             fused = tuple(dict.fromkeys(op.split("::")[1].split(".")[0] for op in ops))
             absorbed = all(k.row or any(after.row for b in k.writes for after in readers[b]) for k in neighbours)
             problem = Problem.of(step, fused, self.target.tf32, columns[step], absorbed and bool(fused))
-            built, origin = self._select(step, problem, neighbours)
-            choice = built.annotations["choice"]
-            decisions.append(Decision(str(problem), problem.key, choice.template, dict(choice.parameters), origin))
-            steps += built.steps
-        return program.with_steps(steps), tuple(decisions)
+            yield from self._decide(step, problem, partial(with_its_readers, step, neighbours), decisions).steps
 
-    def _select(self, product: Product, problem: Problem, neighbours: Sequence[Kernel]) -> tuple[Built, str]:
+    def _decide(self, step: Chosen, problem: AnyProblem, trial: Trial, decisions: list[Decision]) -> Built:
+        built, origin = self._select(step, problem, trial)
+        choice = built.annotations["choice"]
+        decisions.append(Decision(str(problem), problem.key, choice.template, dict(choice.parameters), origin))
+        return built
+
+    def _select(self, product: Chosen, problem: AnyProblem, trial: Trial) -> tuple[Built, str]:
         def choice_of(entry: Entry) -> Choice:
             return Choice(entry.template, entry.parameters, product, problem, self.target)
 
-        entry, origin = self.tuned.get(problem.key), "autotune"
+        entry, origin = self.on_trial.get(product) or self.tuned.get(problem.key), "autotune"
         if entry is None and self.table is not None:
             entry, origin = self.table.get(self.target.name, problem.key), "table"
             entry = entry if entry and (self.templates is None or entry.template in self.templates) else None
@@ -100,14 +124,15 @@ class Selector:
                 return next(self._buildable(product, problem)), "heuristic"
         if self.timer is None:
             return next(self._buildable(product, problem)), "heuristic"
-        winner = choice_of(self._tune(product, problem, neighbours, self.timer)).outcome
+        winner = choice_of(self._tune(product, problem, trial, self.timer)).outcome
         assert isinstance(winner, Built)
         return winner, "autotune"
 
-    def _buildable(self, product: Product, problem: Problem) -> Iterator[Built]:
-        """The allowed choices that can be built; failing those, any; failing those, the library."""
+    def _buildable(self, product: Chosen, problem: AnyProblem) -> Iterator[Built]:
+        """The allowed choices that can be built; failing those, any; failing those, the library or our own."""
         offer = partial(generate_choices, product, problem, self.target, heuristics=self.heuristics)
-        for choices in (offer(self.templates), offer(), [Choice("aten", {}, product, problem, self.target)]):
+        last = [Choice("aten", {}, product, problem, self.target)], offer(heuristics=Heuristics(None, {}, ()))
+        for choices in (offer(self.templates), offer(), *last):
             found = False
             for outcome in map(self._outcome, choices):
                 if isinstance(outcome, Built):
@@ -117,21 +142,31 @@ class Selector:
                     log.info("%s: skipping a choice: %s", problem, outcome)
             if found:
                 return
+        raise CompileError(f"no template for {problem} fits {self.target.name}. Name the op in split_ops.")
 
-    def _tune(self, product: Product, problem: Problem, neighbours: Sequence[Kernel], timer: Timer) -> Entry:
+    def _tune(self, product: Chosen, problem: AnyProblem, trial: Trial, timer: Timer) -> Entry:
         offered = [built.annotations["choice"] for built in self._buildable(product, problem)]
-        library, entries = Entry("aten", {}), [Entry(choice.template, choice.parameters) for choice in offered]
-        trials = [_trial(product, problem, neighbours, entry, self.target) for entry in (library, *entries)]
-        times = timer(str(problem), trials)[1:]
+        entries = [Entry(choice.template, choice.parameters) for choice in offered]
+        library = Entry("aten", {}) if isinstance(product, Product) or product.library else entries[0]
+        times = timer(str(problem), [self._expanded(trial(), type(product), entry) for entry in (library, *entries)])[
+            1:
+        ]
         winner = self.tuned[problem.key] = entries[times.index(min(times))] if min(times) < math.inf else library
         if self.table is not None:
             self.table.record(self.target.name, problem.key, winner)
         return winner
 
+    def _expanded(self, trial: Program[LoweredStep], kind: type[Chosen], entry: Entry) -> Program[ExpandedStep]:
+        """Random data says nothing of what a mask will hide, so no block is skipped."""
+        step = next(step for step in trial.steps if isinstance(step, kind))
+        entry = replace(entry, parameters={key: n * (key != "skip") for key, n in entry.parameters.items()})
+        return Selector(self.target, on_trial={step: entry}).apply(trial)[0]
+
 
 def _tilings(outcome: Built | TemplateError) -> list[Tiling]:
     steps = outcome.steps if isinstance(outcome, Built) else ()
-    return [dot.tiling for step in steps if isinstance(step, Kernel) for dot in step.dots]
+    kernels = (step.kernel if isinstance(step, Tiled) else step for step in steps)
+    return [dot.tiling for kernel in kernels if isinstance(kernel, Kernel) for dot in kernel.dots]
 
 
 def _sibling_columns(steps: Sequence[LoweredStep]) -> dict[Product, int]:
@@ -144,28 +179,3 @@ def _sibling_columns(steps: Sequence[LoweredStep]) -> dict[Product, int]:
     for family in families.values():
         columns |= dict.fromkeys(family, sum(hint(product.out.sizes[2]) for product in family))
     return columns
-
-
-def _trial(
-    product: Product, problem: Problem, neighbours: Sequence[Kernel], entry: Entry, target: Target
-) -> Program[ExpandedStep]:
-    """The product and the kernels that read it, as a program of their own on buffers of their own."""
-    safe = [k for k in neighbours if not k.reads & k.writes and not any(isinstance(n, Indirect) for n in k.nodes)]
-    results = [store.buffer for kernel in safe for store in kernel.stores] or [product.out.buffer]
-    copies: dict[Buffer, Buffer] = {}
-
-    def copy(buffer: Buffer) -> Buffer:
-        role: Any = "output" if buffer in results else "scratch" if buffer is product.out.buffer else "input"
-        return copies.setdefault(buffer, Buffer(buffer.name, role, buffer.dtype, buffer.numel))
-
-    views = {name: getattr(product, name) for name in ("a", "b", "bias", "out")}
-    alone = replace(product, **{name: view and replace(view, buffer=copy(view.buffer)) for name, view in views.items()})
-    built = Choice(entry.template, entry.parameters, alone, problem, target).outcome
-    assert isinstance(built, Built)
-    move = Rewriter(lambda n: Load(copy(n.buffer), n.dtype, n.index, n.mask) if isinstance(n, Load) else n)
-    kernels = [replace(k, stores=tuple(replace(s.map(move), buffer=copy(s.buffer)) for s in k.stores)) for k in safe]
-    inputs, outputs = (
-        tuple(View(b, b.dtype, (b.numel,), (1,)) for b in copies.values() if b.role == role)
-        for role in ("input", "output")
-    )
-    return Program(inputs, outputs, (*built.steps, *kernels))

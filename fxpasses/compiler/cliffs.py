@@ -6,11 +6,6 @@ from fxpasses.compat.inductor_config import inductor_setting
 from fxpasses.diagnostics.notices import warn_once
 from fxpasses.partition.plan import Plan
 
-_UNFUSED = {
-    "higher_order::flex_attention": "Use scaled_dot_product_attention, or compile this call alone with Inductor and "
-    "keep it out of the graph with torch.compiler.disable.",
-}
-
 _PASSES = """pre_grad_custom_pass joint_custom_pre_pass joint_custom_post_pass post_grad_custom_pre_pass
 post_grad_custom_post_pass _pre_fusion_custom_pass _post_fusion_custom_pass custom_partitioner_fn
 pre_grad_fusion_options post_grad_fusion_options add_pre_grad_passes freezing efficient_conv_bn_eval_fx_passes
@@ -27,13 +22,13 @@ def warn_of_ignored_settings() -> None:
             )
 
 
-def warn_of_unfused_ops(plan: Plan) -> None:
-    for partition in plan.partitions:
-        for reason in partition.reasons:
-            if reason.kind in ("higher_order", "control_flow"):
-                op = reason.detail.partition(" ")[0]
-                warn_once(
-                    f"{op} runs unfused, one ATen op at a time and outside the CUDA graphs, which can be many times "
-                    f"slower than under Inductor. {_UNFUSED.get(op, reason.hint)}",
-                    reason.source,
-                )
+def warn_of_unfused_ops(plan: Plan, is_backward: bool) -> None:
+    """The higher-order ops of a backward come of those of its forward, unless they have a reason of their own."""
+    for reason in (reason for partition in plan.partitions for reason in partition.reasons):
+        op, why = reason.detail.partition(" ")[0], reason.detail.partition(", because ")[2]
+        if reason.kind in ("higher_order", "control_flow") and (why or not is_backward):
+            warn_once(
+                f"{op} runs unfused, one ATen op at a time and outside the CUDA graphs, which can be many times "
+                f"slower than under Inductor. {f'That is because {why}.' if why else reason.hint}",
+                reason.source,
+            )

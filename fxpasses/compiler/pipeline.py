@@ -125,8 +125,7 @@ class Compiler:
             COUNTERS.cache_hits += from_cache
             COUNTERS.cache_misses += not from_cache
         kind, plan = compiled.executable.kind, compiled.plan
-        if kind != "backward":  # whose higher-order ops come of those of its forward
-            warn_of_unfused_ops(plan)
+        warn_of_unfused_ops(plan, is_backward=kind == "backward")
         phases = ", ".join(f"{phase} {spent:.2f} s" for phase, spent in seconds.items())
         log.info("%s graph of %d partitions: %s", kind, len(plan.partitions), phases)
         if self.is_watched:

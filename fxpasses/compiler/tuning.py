@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from fxpasses.codegen.emit import emit
-from fxpasses.codegen.ir.program import ExpandedStep, Program, View
+from fxpasses.codegen.ir.program import ExpandedStep, Program
 from fxpasses.codegen.ir.sizes import hint
+from fxpasses.codegen.ir.steps import View
 from fxpasses.codegen.schedule import schedule
 from fxpasses.compat.quick_calls import below_autograd
 from fxpasses.diagnostics.counters import COUNTERS

@@ -69,7 +69,7 @@ def compile_kernel(source: Source, variant: Variant, platform: tuple[str, Any, i
         "enable_fp_fusion": source.template is not None,
         "debug": "device_assert" in source.text,
         "sanitize_overflow": False,
-        "enable_reflect_ftz": False,
+        "enable_reflect_ftz": "tl.exp2" in source.text,  # or it would take four instructions
     }
     try:
         with _TURNS.to_compile(), private_apis_for("compiling kernels"):

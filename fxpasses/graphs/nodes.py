@@ -28,6 +28,8 @@ aten = torch.ops.aten
 
 # In an output node's meta: the positions that are an input, or a view of one, in eager too.
 REBUILT_OUTPUTS = "fxpasses_rebuilt_outputs"
+# In the meta of a higher-order op that has a rule: that it will be lowered, or else why not.
+GENERATED, NOT_GENERATED = "generated", "not_generated"
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 FUNCTIONALIZED = (auto_functionalized, auto_functionalized_v2)
 

@@ -48,14 +48,13 @@ DATA_DEPENDENT_SHAPES = in_aten(
     "_unique _unique2 _pack_padded_sequence"
 )
 SPARSE_RESULTS = ("aten::to_sparse", "aten::_to_sparse", "aten::sparse_", "aten::_sparse_coo", "aten::_sparse_compr")
-# Each index along the first dimension of their results is computed from that index of their operands alone.
-ROW_WISE = in_aten(
-    "mm addmm bmm baddbmm _int_mm _scaled_mm _weight_int4pack_mm _weight_int8pack_mm convolution "
-    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward "
-    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward "
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
-    "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward"
+FUSED_ATTENTION = frozenset(
+    f"aten::_scaled_dot_product_{kernel}"
+    for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 )
+# Each index along the first dimension of their results is computed from that index of their operands alone.
+ROW_WISE = in_aten("mm addmm bmm baddbmm _int_mm _scaled_mm _weight_int4pack_mm _weight_int8pack_mm convolution")
+ROW_WISE |= FUSED_ATTENTION | {f"{name}_backward" for name in FUSED_ATTENTION}
 # These operands of theirs have no such rows, apart from a batched product's mat2.
 SHARED_BY_ROWS = frozenset("mat2 weight bias scale_b scales qScaleAndZeros".split())
 # The same holds for these, unless their `dim` is the first.

@@ -9,6 +9,7 @@ from torch import fx
 
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
 from fxpasses.compat.symbolic_sizes import has_symbolic_sizes
+from fxpasses.graphs.nodes import GENERATED, NOT_GENERATED
 from fxpasses.graphs.sources import source_line
 from fxpasses.ops.cuts import CutSet, resolve_cuts
 from fxpasses.ops.facts import OpCall
@@ -73,7 +74,9 @@ def _op_finding(node: fx.Node, facts: Facts) -> _Finding | None:
         return "rng_state", f"{label(node)} saves or sets a generator's state"
     if hop == "with_effects":
         return "effect", f"{op_name(node.args[1])} has an ordered side effect"
-    if hop is not None and hop not in TRANSPARENT and hop not in LAUNCHERS:
+    if hop is not None and NOT_GENERATED in node.meta:
+        return "higher_order", f"{label(node)} gets no kernel, because {node.meta[NOT_GENERATED]}"
+    if hop is not None and hop not in TRANSPARENT and hop not in LAUNCHERS and GENERATED not in node.meta:
         return "higher_order", f"{label(node)} runs code that is not known to be safe to capture"
     if changes_host_state(node):
         return "host_state", f"{label(node)} changes a setting on the host"

@@ -10,6 +10,7 @@ from fxpasses.ops.cuts import CutSet
 from fxpasses.passes.data_checks import explain_checks_of_data
 from fxpasses.passes.dead_code import remove_dead_code
 from fxpasses.passes.effect_tokens import unwrap_effects
+from fxpasses.passes.flex import admit_flex_attention
 from fxpasses.passes.heads import share_repeated_heads
 from fxpasses.passes.literals import fold_literals
 from fxpasses.passes.masks import simplify_attention_masks
@@ -37,6 +38,7 @@ BEFORE_PARTITIONING: tuple[Pass, ...] = (
     reinplace_writes,
     remove_redundancy,
     remove_dead_code,
+    admit_flex_attention,
 )
 
 

@@ -8,7 +8,8 @@ import torch
 
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import dense_strides
-from fxpasses.codegen.ir.program import Product, Program, View
+from fxpasses.codegen.ir.program import Program
+from fxpasses.codegen.ir.steps import Product, View
 from fxpasses.codegen.templates import (
     TEMPLATES,
     Choice,
@@ -55,7 +56,7 @@ def _private_registry(monkeypatch):
 
 
 def test_the_templates_have_stable_names():
-    assert set(TEMPLATES) == {"decompose_k", "matvec", "tiled", "aten"}
+    assert set(TEMPLATES) == {"decompose_k", "matvec", "tiled", "aten", "online_softmax", "split_keys"}
 
 
 def test_a_choice_holds_the_ops_arguments_apart_from_its_parameters():

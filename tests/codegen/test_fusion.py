@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis
-from fxpasses.codegen.ir.program import Kernel, Store, View
+from fxpasses.codegen.ir.steps import Kernel, Store, View
 from fxpasses.codegen.schedule import merging
 from tests.codegen import programs
 from tests.comparing import check

@@ -118,7 +118,7 @@ def test_every_field_of_two_snapshots_subtracts():
 
 
 def attend(q):
-    return flex_attention(q * 2, q, q) + 1
+    return flex_attention(q * 2, q, q, lambda score, *at: torch.special.bessel_j0(score)) + 1
 
 
 def choose(q):

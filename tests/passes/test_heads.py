@@ -85,5 +85,5 @@ def test_attention_stays_fused(kernel_target, dtype, queries):
         return inputs(kernel_target.device, dtype, queries)
 
     check(kernel_target.compile(function), function, make_args, calls=3, rtol=2e-2, atol=2e-2)
-    (call,) = kernel_target.explain(function)(*make_args(0)).library_calls
+    (call,) = kernel_target.explain(function, options={"templates": ["aten"]})(*make_args(0)).library_calls
     assert "scaled_dot_product" in call

@@ -1,0 +1,80 @@
+"""The programs that tuning times: one choice with what surrounds it, on buffers of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fxpasses.codegen.ir.attention import Attention
+from fxpasses.codegen.ir.buffers import Buffer
+from fxpasses.codegen.ir.freezing import freeze
+from fxpasses.codegen.ir.index import Axis
+from fxpasses.codegen.ir.node import Rewriter
+from fxpasses.codegen.ir.program import LoweredStep, Program
+from fxpasses.codegen.ir.steps import Kernel, Product, Store, View
+from fxpasses.codegen.ir.values import FALSE, TRUE, Indirect, Load
+
+
+def with_its_readers(product: Product, neighbours: Sequence[Kernel]) -> Program[LoweredStep]:
+    """The product comes first."""
+    safe = [k for k in neighbours if not k.reads & k.writes and not any(isinstance(n, Indirect) for n in k.nodes)]
+    results = [store.buffer for kernel in safe for store in kernel.stores] or [product.out.buffer]
+    return _on_its_own([product, *safe], results)
+
+
+def with_every_block(step: Attention, before: Sequence[LoweredStep]) -> Program[LoweredStep]:
+    """Attention comes last but for a copy of each result, after the steps that only the library needs.
+
+    The inputs will be random, so it follows no block mask and checks no index.
+    """
+    unchecked = Rewriter(
+        lambda node: Indirect(node.value, node.bound, FALSE).index if isinstance(node, Indirect) else node
+    )
+    step = replace(step, listings=(), scatters=()).map(unchecked)
+    needed = set(step.library.reads - step.reads if step.library else ())
+    steps: list[LoweredStep] = [step]
+    for earlier in reversed(before):
+        if isinstance(earlier, Kernel | Product) and earlier.writes <= needed and not earlier.reads & earlier.writes:
+            needed |= earlier.reads - step.reads
+            steps.insert(0, earlier.map(unchecked) if isinstance(earlier, Kernel) else earlier)
+    copies = [_copy(each.out.buffer, step.ops) for each in step.sums]
+    return _on_its_own([*steps, *copies], [buffer for copy in copies for buffer in copy.writes])
+
+
+def _copy(buffer: Buffer, ops: tuple[str, ...]) -> Kernel:
+    x, copy = Axis("x", buffer.numel), Buffer(buffer.name, "output", buffer.dtype, buffer.numel)
+    return Kernel((x,), (Store(copy, x.index, Load(buffer, buffer.dtype, x.index, TRUE)),), ops)
+
+
+def _on_its_own(steps: Sequence[LoweredStep], results: Sequence[Buffer]) -> Program[LoweredStep]:
+    outputs = tuple(map(_whole, dict.fromkeys(results)))
+    frozen = freeze(Program((), outputs, tuple(steps)), "")
+    program = frozen.thaw(frozen.traced)
+    made = {store.buffer for step in program.steps if isinstance(step, Kernel) for store in step.stores}
+    made = made.union(*(step.writes for step in program.steps if not isinstance(step, Kernel)))
+    libraries = [step.library for step in program.steps if isinstance(step, Attention) and step.library]
+    made = made.union(*(library.writes for library in libraries))
+    inputs = dict.fromkeys(buffer for step in program.steps for buffer in _buffers_read(step) if buffer not in made)
+    for buffer in made:
+        buffer.role, buffer.alias_of = "result" if buffer.role == "result" and libraries else "scratch", None
+    for buffer in inputs:
+        buffer.role, buffer.alias_of, buffer.in_parts = "input", None, False
+    for view in program.outputs:
+        view.buffer.role = "output"
+    return replace(program, inputs=tuple(map(_whole, inputs)))
+
+
+def _buffers_read(step: LoweredStep) -> list[Buffer]:
+    if isinstance(step, Kernel):
+        return [load.buffer for load in step.loads]
+    if isinstance(step, Attention):
+        return [*(load.buffer for load in step.loads), *(_buffers_read(step.library) if step.library else ())]
+    return (
+        [view.buffer for view in filter(None, (step.a, step.b, step.bias))]
+        if isinstance(step, Product)
+        else [*step.buffers]
+    )
+
+
+def _whole(buffer: Buffer) -> View:
+    return View(buffer, buffer.dtype, (buffer.numel,), (1,))
