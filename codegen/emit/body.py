@@ -232,7 +232,7 @@ class _BodyWriter:
                     self.operand(dot.left, across.axis, m.axis),
                     self.operand(turned(dot.right), down.axis, n.axis),
                 )
-                out.statement(f"{acc} = {syntax.dot(left, right, acc, dot.left.dtype, tiling.tf32)}")
+                out.statement(f"{acc} = {syntax.dot(left, right, acc, dot.left.dtype, tiling.precision)}")
         out.names.update(zip(dots, sums, strict=True))
 
     def operand(self, value: Value, k: Axis, side: Axis) -> str:

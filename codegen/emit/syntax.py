@@ -70,9 +70,9 @@ def reduction(op: str, tile: str, place: int = 1, keep: bool = True) -> str:
     return _REDUCTIONS[op].format(tile, place, ", keep_dims=True" * keep)
 
 
-def dot(left: str, right: str, start: str | None, dtype: torch.dtype, tf32: bool) -> str:
-    precision = f'input_precision="{"tf32" if tf32 else "ieee"}"' if dtype == torch.float32 else None
-    return f"tl.dot({', '.join(filter(None, [left, right, start, precision]))})"
+def dot(left: str, right: str, start: str | None, dtype: torch.dtype, precision: str) -> str:
+    option = f'input_precision="{precision}"' if dtype == torch.float32 else None
+    return f"tl.dot({', '.join(filter(None, [left, right, start, option]))})"
 
 
 def filled(constant: Const, shape: str = "[]") -> str:

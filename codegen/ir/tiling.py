@@ -16,4 +16,4 @@ class Tiling:
     warps: int
     stages: int
     prefetch: int = 0  # how much of K to pull into the cache while the kernel before is still running
-    tf32: bool = False
+    precision: str = "ieee"  # of float32 operands; or "tf32", or "tf32x3", which adds the two largest error terms back

@@ -28,12 +28,13 @@ _PROLOGUE_WEIGHTS = 1 << 22  # with one row a program; past this many, a prologu
 
 def fuse(steps: Iterable[ExpandedStep], target: Target) -> list[ExpandedStep]:
     fusion = _Fusion(steps, target)
+    # Loops write their results straight into a concatenation of them, which saves more than any other merge would.
+    looped = {buffer for step in fusion.order.steps if isinstance(step, Tiled) for buffer in step.writes}
+    fusion.split(kernel for kernel in fusion.kernels() if kernel.reads and kernel.reads <= looped)
+    fusion.finish_loops()
     fusion.run()
-    # Concatenations come apart only now, so that a consumer that can take one whole has had its turn.
-    for kernel in fusion.kernels():
-        parts = split_parts(kernel)
-        if parts != [kernel]:
-            fusion.order.replace(kernel, parts)
+    # Other concatenations come apart only now, so that a consumer that can take one whole has had its turn.
+    fusion.split(fusion.kernels())
     fusion.run()
     fusion.finish_loops()
     for kernel in reversed(fusion.kernels()):
@@ -82,6 +83,11 @@ class _Fusion:
         live = tuple(s for s in kernel.stores if s.buffer.role != "scratch" or self.readers[s.buffer])
         if len(live) < len(kernel.stores):
             self.order.replace(kernel, [replace(kernel, stores=live)] if live else [])
+
+    def split(self, kernels: Iterable[Kernel]) -> None:
+        for kernel in kernels:
+            if (parts := split_parts(kernel)) != [kernel]:
+                self.order.replace(kernel, parts)
 
     def run(self) -> None:
         while self.sweep(self.dissolve, self.merge_down) or self.sweep(self.pair_up):

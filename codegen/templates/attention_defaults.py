@@ -1,4 +1,4 @@
-"""The built-in heuristics for attention. The limits were fitted on an H100 and an H200."""
+"""The built-in heuristics for attention. The limits were fitted on an H100."""
 
 from __future__ import annotations
 
@@ -21,9 +21,11 @@ def ranking(p: AttentionProblem, target: Target) -> list[str]:
     """Without "aten" where timing on made-up data could not show what the library loses."""
     own = ["split_keys", "online_softmax"] if _shares(p, target) > 1 else ["online_softmax", "split_keys"]
     own = own if p.has_softmax else ["online_softmax"]
-    if not p.has_library or (p.masked and p.m <= _DECODING) or (not p.pads and max(p.m, p.n) <= _MIDDLING):
+    is_decoding, longest = p.m <= _DECODING, max(p.m, p.n)
+    needs_a_range = bool(p.symbolic) and not p.pads and longest <= _MIDDLING
+    if not p.has_library or (p.masked and is_decoding) or (p.op == "sdpa" and needs_a_range):
         return own
-    is_ours = p.op == "softmax" or (p.dtype != torch.float32 and (p.m <= _DECODING or max(p.m, p.n) <= _SHORT))
+    is_ours = p.op == "softmax" or p.has_bias or p.m <= 4 * _DECODING or longest <= 2 * _SHORT
     return [*own, "aten"] if is_ours else ["aten", *own]
 
 
@@ -47,18 +49,20 @@ def _tiles(p: AttentionProblem, target: Target) -> Iterator[tuple[int, int, int,
     """Rows, columns, warps and stages. The last ones fit any card."""
     head = power_of_two(p.k, 16)
     if p.dtype == torch.float32:
-        yield from [(32, 32, 4, 2)] * (head <= 128) + [(64, 64, 8, 2)] * (head <= 64)
+        yield from [(64, 64, 4, 2) if head <= 64 else (128, 32, 8, 2)] * (p.has_softmax and head <= 128)
+        yield from [(64, 32, 4, 2)] * (head <= 64) + [(32, 32, 4, 2)] * (head <= 128)
     elif not p.has_softmax:
         yield from [(64, 32, 4, 5)] * (head <= 64 and p.op == "flex_keys")
         yield from [(64, 64, 4, 3), (128, 32, 4, 3)] * (head <= 64)
         yield 64, 64, 8 if head > 128 and p.op == "flex_keys" else 4, 2
         yield from [(64, 32, 4 if head <= 128 else 8, 2), (32, 32, 4, 2)]
     else:
-        yield from [(16, 32, 2, 3)] * (_rows(p) <= 16 and p.n > _SHORT)
-        yield from [(64, 128, 4, 2)] * (head <= 64 and p.n <= 2 * _SHORT)
-        if _programs(p, 128) >= 2 * target.processors and p.n > _SHORT:
-            yield (128, 64, 4, 3) if head <= 64 else (128, 128, 8, 3) if head == 128 else (128, 64, 8, 2)
-        yield from [(64, 64, 4, 3), (64, 64, 4, 2), (64, 128, 4, 2), (64, 32, 4, 2)]
+        yield from [(16, 32 if p.k >= 128 else 64, 2, 3)] * (_rows(p) <= 16 and p.n > _SHORT)
+        is_diagonal = p.masked and not p.has_bias and p.op == "sdpa"  # of which narrow blocks skip more
+        yield from [(64, 64 if is_diagonal else 128, 4, 2)] * (head <= 64 and p.n <= 2 * _SHORT)
+        if head > 64 and _programs(p, 128) >= 2 * target.processors and p.n > _SHORT:
+            yield (128, 128, 8, 3) if head == 128 else (128, 64, 8, 2)
+        yield from [(64, 64, 4, 3), (128, 64, 4, 3), (64, 64, 4, 2), (64, 128, 4, 2), (64, 32, 4, 2)]
     yield from [(32, 16, 4, 2), (16, 16, 4, 1)]
 
 
@@ -66,7 +70,8 @@ def online_softmax(p: AttentionProblem, target: Target) -> Candidates:
     most_m, most_n = (power_of_two(min(size, block), 16) for size, block in zip((_rows(p), p.n), p.blocks, strict=True))
     tiles = dict.fromkeys((min(m, most_m), min(n, most_n), *rest) for m, n, *rest in _tiles(p, target))
     for block_m, block_n, warps, stages in tiles:
-        skip = int(p.masked and p.n > _SHORT)
+        is_busy = _programs(p, block_m) > 2 * target.processors  # so that the look at the mask delays nothing
+        skip = int(p.masked and p.n > (block_n if is_busy else _SHORT))
         yield {"block_m": block_m, "block_n": block_n, "warps": warps, "stages": stages, "skip": skip}
 
 

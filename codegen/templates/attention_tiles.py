@@ -11,7 +11,7 @@ from fxpasses.codegen.ir.attention import Attention, Listing
 from fxpasses.codegen.ir.index import Axis, Index, constant
 from fxpasses.codegen.ir.loops import Running, fold
 from fxpasses.codegen.ir.node import Node, Rewriter
-from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, known_le, normal, quotient
+from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, known_le, normal, product, quotient
 from fxpasses.codegen.ir.steps import Dim, Kernel, Store, Tiled
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import (
@@ -33,6 +33,7 @@ from fxpasses.codegen.ir.values import (
 
 Bounds = tuple[Value, Value]  # the first turn, and one past the last
 
+_MOST_HEADS_ABREAST = 32
 FEW_QUERIES = 32  # up to here, the heads of a group share a tile
 
 
@@ -168,7 +169,13 @@ class RowTile:
         return Store(place.buffer, index, cast(value, place.dtype), self.exists)
 
     def kernel(self, stores: Sequence[Store]) -> Tiled:
-        grid = [*(axis for axis in self.step.batch if axis not in self.packed), self.tiles, *self.share.axes]
+        outer, inner = [axis for axis in self.step.batch if axis not in self.packed], []
+        # A few heads take their tiles side by side, so that the longest programs of all of them start first.
+        while outer and type(side_by_side := product(a.extent for a in (outer[-1], *inner))) is int:
+            if side_by_side > _MOST_HEADS_ABREAST:
+                break
+            inner.insert(0, outer.pop())
+        grid = [*outer, self.tiles, *inner, *self.share.axes]
         dims = (*(Dim(axis, 1, None) for axis in grid), Dim(self.i, self.i.extent, 0))
         kernel = Kernel(tuple(dim.axis for dim in dims), tuple(stores), self.step.ops)
         return Tiled(kernel, dims, self.tiling.warps, tiling=self.tiling, lane=self.j)

@@ -155,7 +155,9 @@ def expand(
     tiling = (
         _for_product(name, full, step, target) if isinstance(step, Product) else _for_pairs(name, full, step, target)
     )
-    return TEMPLATES[name].expand(step, replace(tiling, tf32=tf32), full)
+    # In attention, three TF32 products come as close to float64 as eager does, in a third of the time of float32.
+    precision = "tf32" if tf32 else "tf32x3" if isinstance(step, Attention) else "ieee"
+    return TEMPLATES[name].expand(step, replace(tiling, precision=precision), full)
 
 
 def _for_pairs(name: str, full: Parameters, step: Attention, target: Target) -> Tiling:

@@ -15,6 +15,7 @@ from fxpasses.codegen.templates.attention_skipping import may_hide
 from fxpasses.codegen.templates.attention_tiles import packed_heads
 from fxpasses.codegen.templates.expansions import library_call
 from fxpasses.codegen.templates.table import AT
+from fxpasses.ops.nests import leaves
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class AttentionProblem:
     tf32: bool
     has_softmax: bool
     has_library: bool
+    has_bias: bool  # the library would be handed a mask, or a bias, as a tensor
     pads: bool  # one recording of the library's call can serve a range of sizes
     layout: str
     fused: tuple[str, ...] = ()
@@ -105,6 +107,7 @@ class AttentionProblem:
             tf32=tf32 and dtype == torch.float32 and step.op != "sdpa",  # whose kernels ignore the setting
             has_softmax=step.softmax is not None,
             has_library=step.library is not None,
+            has_bias=isinstance(step.library, Call) and len(_tensors(step.library)) > 3,
             pads=isinstance(step.library, Call) and not exact_symbols(step.library),
             layout=f"{shape} head={max(heads)} group={group} mask={mask}",
         )
@@ -115,6 +118,10 @@ class AttentionProblem:
 
     def __str__(self) -> str:
         return _summary(self)
+
+
+def _tensors(call: Call) -> list[View]:
+    return [leaf for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, View)]
 
 
 def _title(p: Problem | AttentionProblem) -> str:

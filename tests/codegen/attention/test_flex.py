@@ -160,8 +160,10 @@ def test_one_recording_serves_a_range_of_lengths(kernel_target):
 
 
 def test_a_layer_is_one_partition_and_its_gradients_need_no_copy(kernel_target):
+    bias = torch.zeros(96, device=kernel_target.device, requires_grad=True)
+
     def layer(x):
-        return flex_attention(*x.unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
+        return flex_attention(*(x + bias).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
 
     x = torch.randn(1, 64, 96, device=kernel_target.device, requires_grad=True)
     report = kernel_target.explain(layer)(x)
