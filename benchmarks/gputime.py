@@ -36,6 +36,7 @@ FEWEST_CALLS = 8
 REPLAYS, TURNS = 9, 4
 
 COMPILERS: dict[str, dict[str, Any]] = {
+    "eager": {"disable": True},
     "inductor": {},
     "inductor-tuned": {"mode": "max-autotune-no-cudagraphs"},
     "fxpasses": {"backend": "fxpasses"},

@@ -1,6 +1,6 @@
-"""Compiles a layer and the head of each model family, at many row counts, for six cards. It needs no GPU.
+"""Compiles a layer and the head of each model family, and attention alone, at many sizes for six cards, with no GPU.
 
-python -m benchmarks.sweep [--families gpt2,t5-large] [--rows 1,32] [--cards A10,H100] [--sample 20] [--json FILE]
+python -m benchmarks.sweep [--families gpt2,heads-80] [--rows 1,32] [--cards A10,H100] [--sample 20] [--json FILE]
 """
 
 from __future__ import annotations
@@ -28,8 +28,10 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import flex_attention as flex
 
 from benchmarks import families
+from benchmarks.attention_variants import VARIANTS, variant
 from benchmarks.families import FAMILIES
 from fxpasses import DeviceBackend, Target
 from fxpasses.cache.store import DiskStore
@@ -77,6 +79,9 @@ MODES = {
     "tf32": Mode(torch.float32, (24,), tf32=True),
     "train": Mode(torch.bfloat16, (64, 2048), trains=True),
 }
+
+HEADS = {f"heads-{size}": size for size in (64, 80, 128, 256)}  # families that are attention alone
+_QUERIES = (1, 8, 24, 48, 128, 2048, 4096)
 
 _MOST_DECODED, _CACHE_LENGTH, _LONGEST = 200, 128, 512
 
@@ -127,7 +132,8 @@ class Outcome:
 
 def all_cases() -> list[Case]:
     shapes = [(name, rows) for name, mode in MODES.items() for rows in mode.rows]
-    return [Case(family, mode, rows, card) for family in FAMILIES for mode, rows in shapes for card in CARDS]
+    cases = [Case(family, *shape, card) for family in (*FAMILIES, *HEADS) for shape in shapes for card in CARDS]
+    return [case for case in cases if case.family in FAMILIES or case.rows in _QUERIES]
 
 
 def sample(cases: Sequence[Case], count: int, seed: int) -> list[Case]:
@@ -170,8 +176,33 @@ def _step(name: str, mode: Mode, rows: int) -> tuple[Callable[[Tensor], Tensor],
     return step, tokens
 
 
+def _attention_step(name: str, mode: Mode, rows: int) -> tuple[Callable[[Tensor], Any], Tensor]:
+    """Every variant of `flex_attention` or, if it does not train, two of them and each other form of attention."""
+    batch, heads, keys = 2, 16, rows if rows == 128 else 4096
+    names = VARIANTS if mode.trains else ("document", "soft_capped")
+    variants = [variant(each, batch, heads, rows, keys, mode.dtype, "cpu") for each in names]
+    masks = [v.mask_mod and flex.create_block_mask(v.mask_mod, batch, None, rows, keys, "cpu") for v in variants]
+    sizes = (batch, heads, rows), (batch, heads // 4, keys), (batch, heads // 4, keys)
+    q, k, v = (torch.empty(*size, HEADS[name], dtype=mode.dtype, requires_grad=mode.trains) for size in sizes)
+    past = torch.tensor(0)
+
+    def step(q: Tensor) -> list[Tensor]:
+        results = [flex.flex_attention(q, k, v, x.score_mod, m, enable_gqa=True) for x, m in zip(variants, masks)]
+        if mode.trains:  # float32 has the largest tiles
+            return [*results, flex.flex_attention(q.float(), k.float(), v.float(), enable_gqa=True)]
+        shown = torch.arange(keys) <= torch.arange(rows)[:, None] + past
+        weights = (q[:, ::4] @ k.mT).masked_fill(~shown, torch.finfo(q.dtype).min).softmax(-1)
+        return [*results, F.scaled_dot_product_attention(q, k, v, shown, enable_gqa=True), weights @ v]
+
+    return step, q
+
+
 class _Traced(Exception):
     """Ends the call before the model runs."""
+
+
+def _accept(*tensors: Tensor) -> None:
+    pass
 
 
 def partitioned(name: str, mode: Mode, rows: int) -> list[Any]:
@@ -199,10 +230,13 @@ def partitioned(name: str, mode: Mode, rows: int) -> list[Any]:
         )
         return stop
 
-    step, tokens = _step(name, mode, rows)
+    step, tokens = (_attention_step if name in HEADS else _step)(name, mode, rows)
     torch.compiler.reset()
-    with torch.set_grad_enabled(mode.trains), contextlib.suppress(_Traced):
+    on_any_device = mock.patch.object(flex, "_validate_device", _accept)  # torch refuses the backward on the CPU
+    with torch.set_grad_enabled(mode.trains), on_any_device, contextlib.suppress(_Traced):
         torch.compile(step, backend=backend, fullgraph=True, dynamic=False)(tokens)
+    if name in HEADS and any(partition.is_cut for split in splits for partition in split.plan.partitions):
+        raise RuntimeError("attention was cut, and not generated")
     if len(splits) != 1 + mode.trains:
         raise RuntimeError(f"{len(splits)} graphs were traced, and not {1 + mode.trains}")
     return splits
@@ -285,7 +319,7 @@ def _some_of(known: Sequence[Any]) -> Callable[[str], list[Any]]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     rows = sorted({count for mode in MODES.values() for count in mode.rows})
-    for flag, known in (("families", [*FAMILIES]), ("modes", [*MODES]), ("rows", rows), ("cards", [*CARDS])):
+    for flag, known in (("families", [*FAMILIES, *HEADS]), ("modes", [*MODES]), ("rows", rows), ("cards", [*CARDS])):
         parser.add_argument(f"--{flag}", type=_some_of(known), default=known, help=", ".join(map(str, known)))
     parser.add_argument("--sample", type=int, metavar="N", help="run only N of the cases")
     parser.add_argument("--seed", type=int, default=0)

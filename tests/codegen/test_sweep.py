@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import fxpasses
 from benchmarks import sweep
 from benchmarks.families import FAMILIES
-from benchmarks.sweep import CARDS, MODES, Offline
+from benchmarks.sweep import CARDS, HEADS, MODES, Offline
 from fxpasses import devices
 
 LARGE = {"block_m": 128, "block_n": 128, "block_k": 16, "stages": 1}
@@ -93,10 +93,11 @@ def test_a_table_entry_is_not_blamed_for_its_sibling(project, tmp_path):
 
 
 def test_a_sample_is_repeatable_and_touches_everything():
-    cases = sweep.sample(sweep.all_cases(), len(FAMILIES), seed=1)
-    assert cases == sweep.sample(sweep.all_cases(), len(FAMILIES), seed=1)
+    families = [*FAMILIES, *HEADS]
+    cases = sweep.sample(sweep.all_cases(), len(families), seed=1)
+    assert cases == sweep.sample(sweep.all_cases(), len(families), seed=1)
     assert [{getattr(case, part) for case in cases} for part in ("family", "card", "mode")] == [
-        set(known) for known in (FAMILIES, CARDS, MODES)
+        set(known) for known in (families, CARDS, MODES)
     ]
 
 
@@ -112,6 +113,12 @@ def test_a_sample_of_the_sweep(tmp_path):
     assert [outcome["error"] for outcome in outcomes] == [None] * 3 and status == 0
     for outcome in outcomes:
         assert outcome["kernels"] and outcome["shared_memory"] <= CARDS[outcome["case"]["card"]].shared_memory
+
+
+@pytest.mark.slow
+def test_the_widest_heads_fit_the_smallest_card(tmp_path):
+    status, (outcome,) = swept(tmp_path, "--families", "heads-256", "--rows", "1", "--cards", "A10")
+    assert status == 0 and sum(name.startswith("split_keys") for name in outcome["kernels"]) > 1
 
 
 @pytest.mark.slow
