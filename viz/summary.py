@@ -90,7 +90,7 @@ def tables(summary: dict[str, Any]) -> list[Table]:
     found = [
         Table("Graphs", ("graph", "device", *(key.replace("_", " ") for key in counted), "copied"), graphs),
         Table("Kernels", ("kernel", "launches", "template", "fused ops"), kernels),
-        Table("Matrix products", ("product", "count", "template", "chosen by", "parameters"), products),
+        Table("Products and attention", ("product", "count", "template", "chosen by", "parameters"), products),
         Table("Library calls", ("library call", "count"), list(summary["library_calls"].items())),
     ]
     return [table for table in found if table.rows]

@@ -169,7 +169,8 @@ class RowTile:
         return Store(place.buffer, index, cast(value, place.dtype), self.exists)
 
     def kernel(self, stores: Sequence[Store]) -> Tiled:
-        outer, inner = [axis for axis in self.step.batch if axis not in self.packed], []
+        outer = [axis for axis in self.step.batch if axis not in self.packed]
+        inner: list[Axis] = []
         # A few heads take their tiles side by side, so that the longest programs of all of them start first.
         while outer and type(side_by_side := product(a.extent for a in (outer[-1], *inner))) is int:
             if side_by_side > _MOST_HEADS_ABREAST:

@@ -12,7 +12,7 @@ from fxpasses.codegen.templates.expansions import check_parameters
 from fxpasses.executable.target import Target
 
 Heuristic = Callable[[Any, Target], Iterable[Mapping[str, int]]]  # of a Problem or an AttentionProblem
-# Takes a template's name first, and gives None to leave that template to the built-in heuristic.
+# For products alone. Takes a template's name first, and gives None to leave it to the built-in heuristic.
 DeviceHeuristics = Callable[[str, Any, Target], Iterable[Mapping[str, int]] | None]
 Key = tuple[str, str | None, str | None]
 
@@ -61,7 +61,7 @@ class Heuristics:
         """The latest override, else the most specific registration, else the device's own, else the built-in one."""
 
         def default(problem: Any, target: Target) -> Iterable[Mapping[str, int]]:
-            own = self.device(template, problem, target) if self.device else None
+            own = self.device(template, problem, target) if self.device and template in defaults.HEURISTICS else None
             return _BUILT_IN[template](problem, target) if own is None else own
 
         keys = [(template, where, what) for where in (device_type, None) for what in (op, None)]

@@ -142,7 +142,7 @@ class Selector:
                     log.info("%s: skipping a choice: %s", problem, outcome)
             if found:
                 return
-        raise CompileError(f"no template for {problem} fits {self.target.name}. Name the op in split_ops.")
+        raise CompileError(f"no template for {problem} fits {self.target.name}. Use smaller heads, or half precision.")
 
     def _tune(self, product: Chosen, problem: AnyProblem, trial: Trial, timer: Timer) -> Entry:
         offered = [built.annotations["choice"] for built in self._buildable(product, problem)]
