@@ -90,6 +90,10 @@ class Attention:
         return [node for node in self.nodes if isinstance(node, Dot)]
 
     @property
+    def head_size(self) -> int:
+        return max(axis.extent for axis in (*(dot.axis for dot in self.dots), *(each.feature for each in self.sums)))
+
+    @property
     def results(self) -> list[Load]:
         statistics = (self.softmax.log_total, self.softmax.peak) if self.softmax else ()
         return [*(each.out for each in self.sums), *filter(None, statistics)]

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from fxpasses.codegen.ir.buffers import EFFECTS, Buffer
-from fxpasses.codegen.ir.index import Axis, Index, weighted_sum
+from fxpasses.codegen.ir.index import Axis, Index, constant, weighted_sum
 from fxpasses.codegen.ir.node import Node, walk
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, product
 from fxpasses.codegen.ir.tiling import Tiling
-from fxpasses.codegen.ir.values import TRUE, Dot, Load, Reduce, Scan, Value
+from fxpasses.codegen.ir.values import TRUE, Dot, Load, Reduce, Scan, Value, cast
 from fxpasses.ops.nests import leaves
 
 
@@ -168,6 +168,15 @@ class Product:
     @property
     def reads(self) -> frozenset[Buffer]:
         return frozenset(view.buffer.storage for view in (self.a, self.b, self.bias) if view is not None)
+
+    def finish(self, total: Value, at: Sequence[Index]) -> Value:
+        """Scales the sum, adds the bias and rounds, each once."""
+        total = total if self.alpha == 1 else total * self.alpha
+        if self.bias is not None:
+            own = [constant(0) if size == 1 else i for i, size in zip(at, self.bias.sizes, strict=True)]
+            bias = cast(self.bias.load(own), torch.float32)
+            total = total + (bias if self.beta == 1 else bias * self.beta)
+        return cast(total, self.out.dtype)
 
     @property
     def writes(self) -> frozenset[Buffer]:

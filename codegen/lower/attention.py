@@ -139,6 +139,7 @@ class _Finder:
         product: Value = Dot(
             d, self.operand(first.a, [b, m.index, d.index]), self.operand(first.b, [b, d.index, n.index]), UNTILED
         )
+        product = self.definitions.inlined(first.finish(product, [b, m.index, n.index]), self.now, _is_cheap)
         values, out = self.operand(second.b, [b, n.index, e.index]), second.out.load([b, m.index, e.index])
         # The claims ride along as further sums, so that the batch is split in them too before they are compared.
         claims = [inlined(terms[0]), inlined(terms[1]), Apply("exp", score.dtype, (score - peak,)), raw, product]
@@ -148,11 +149,7 @@ class _Finder:
             Attention("softmax", (z,) * (z.extent != 1), m, n, sums, ops, Softmax(True), library=second)
         )
         score, of_peak, of_total, exponential, raw, product = (each.weight for each in step.sums)
-        score = (
-            Rewriter(known={raw: cast(product, raw.dtype)})(score)
-            if (score, exponential) == (of_peak, of_total)
-            else raw
-        )
+        score = Rewriter(known={raw: product})(score) if (score, exponential) == (of_peak, of_total) else raw
         made = first.writes.union(*(kernel.writes for kernel in kernels))
         if any(load.buffer in made for load in find(Load, [score])) or not find(Dot, [score]):
             return None
@@ -163,7 +160,7 @@ class _Finder:
         definitions, behind = self.definitions, self.sources(weights)
         products = [i for i in behind if isinstance(definitions.steps[i], Product)]
         first = definitions.steps[max(products)] if products else None
-        if not isinstance(first, Product) or not _is_plain(first):
+        if not isinstance(first, Product):
             return None
         inside, made = [max(products)], set(first.writes)
         for i in sorted(behind):

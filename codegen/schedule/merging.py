@@ -128,6 +128,8 @@ def epilogue(tiled: Tiled, store: Store, consumer: Kernel) -> Tiled | Refusal:
         return "the consumer does not read each of the producer's elements once"
     if load.dtype != store.value.dtype or not consumer.writes.isdisjoint(consumer.reads | tiled.reads):
         return "one program would read an element that another writes"
+    if consumer.reads & tiled.writes != {store.buffer}:
+        return "the consumer needs another of the producer's results"
     if not all(buffer.in_parts for buffer in consumer.writes & tiled.writes):
         return "both write one storage"
     mark, move = Scalar("result", load.dtype), Substitution(solve(load.index, store.index))

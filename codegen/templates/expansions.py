@@ -16,7 +16,7 @@ from fxpasses.codegen.ir.sizes import ceil_div, normal, power_of_two
 from fxpasses.codegen.ir.sizes import product as size_product
 from fxpasses.codegen.ir.steps import Call, Kernel, Product, Store, View, loop_nest
 from fxpasses.codegen.ir.tiling import Tiling
-from fxpasses.codegen.ir.values import TRUE, Dot, Reduce, Value, below, cast, unrolled
+from fxpasses.codegen.ir.values import TRUE, Dot, Reduce, Value, below, unrolled
 from fxpasses.codegen.templates.attention import attend
 from fxpasses.errors import TemplateError
 from fxpasses.executable.target import Target
@@ -38,16 +38,6 @@ def _kernel(product: Product, out: View, formula: Callable[[list[Index]], Value]
     return loop_nest(Store(out.buffer, out.address(at), formula(at)), [a for i in at for a in i.axes], product.ops)
 
 
-def _finish(product: Product, total: Value, at: list[Index]) -> Value:
-    """Scales the sum, adds the bias and rounds, each once."""
-    total = total if product.alpha == 1 else total * product.alpha
-    if product.bias is not None:
-        own = [constant(0) if size == 1 else i for i, size in zip(at, product.bias.sizes, strict=True)]
-        bias = cast(product.bias.load(own), torch.float32)
-        total = total + (bias if product.beta == 1 else bias * product.beta)
-    return cast(total, product.out.dtype)
-
-
 def _dot(product: Product, tiling: Tiling, swap: int, at: list[Index], k: Axis, start: Index) -> Dot:
     batch, row, column = at
     inner = start + k.index
@@ -60,7 +50,7 @@ def _whole(product: Product, tiling: Tiling, parameters: Parameters) -> list[Exp
     k = Axis("k", product.a.sizes[2])
 
     def formula(at: list[Index]) -> Value:
-        return _finish(product, _dot(product, tiling, parameters["swap"], at, k, constant(0)), at)
+        return product.finish(_dot(product, tiling, parameters["swap"], at, k, constant(0)), at)
 
     return [_kernel(product, product.out, formula)]
 
@@ -84,7 +74,7 @@ def _decompose_k(product: Product, tiling: Tiling, parameters: Parameters) -> li
         axis = Axis("r", shares)
         term = partials.load([axis.index, *at])
         few = shares <= _MOST_UNROLLED_SHARES
-        return _finish(product, unrolled("sum", axis, term) if few else Reduce("sum", axis, term, term.dtype), at)
+        return product.finish(unrolled("sum", axis, term) if few else Reduce("sum", axis, term, term.dtype), at)
 
     return [_kernel(product, partials, share), _kernel(product, product.out, total)]
 
@@ -162,7 +152,7 @@ def expand(
 
 def _for_pairs(name: str, full: Parameters, step: Attention, target: Target) -> Tiling:
     block_m, block_n, warps, stages = (full[key] for key in ("block_m", "block_n", "warps", "stages"))
-    head = power_of_two(max(dot.axis.extent for dot in step.dots), 16)
+    head = power_of_two(step.head_size, 16)
     _check_tile(name, min(block_m, block_n), warps > 32 or block_m * max(block_n, head) > 1 << 16)
     _check_room(name, (block_m + 2 * block_n * max(stages - 1, 1)) * head * step.sums[0].operand.dtype.itemsize, target)
     return Tiling(name, block_m, block_n, head, warps, stages)

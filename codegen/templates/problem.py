@@ -93,13 +93,12 @@ class AttentionProblem:
     def of(cls, step: Attention, tf32: bool) -> AttentionProblem:
         sizes = {"batch": size_product(a.extent for a in step.batch), "m": step.rows.extent, "n": step.columns.extent}
         batch, m, n = map(hint, sizes.values())
-        heads = [*(dot.axis.extent for dot in step.dots), *(each.feature.extent for each in step.sums)]
         dtype, group, masked = step.sums[0].operand.dtype, packed_heads(step), not step.listings and may_hide(step)
         blocks = next(((hint(each.height), hint(each.width)) for each in step.listings), (m * group, n))
         mask = "{}x{}".format(*blocks) if step.listings else "yes" if masked else "none"
         shape = "x".join(str(size) if type(size) is int else "?" for size in sizes.values())
         return cls(
-            *(step.op, dtype, batch, m, n, max(heads)),
+            *(step.op, dtype, batch, m, n, step.head_size),
             symbolic=frozenset(name for name, size in sizes.items() if type(size) is not int),
             group=group,
             masked=masked,
@@ -109,7 +108,7 @@ class AttentionProblem:
             has_library=step.library is not None,
             has_bias=isinstance(step.library, Call) and len(_tensors(step.library)) > 3,
             pads=isinstance(step.library, Call) and not exact_symbols(step.library),
-            layout=f"{shape} head={max(heads)} group={group} mask={mask}",
+            layout=f"{shape} head={step.head_size} group={group} mask={mask}",
         )
 
     @property

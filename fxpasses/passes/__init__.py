@@ -11,7 +11,7 @@ from fxpasses.passes.data_checks import explain_checks_of_data
 from fxpasses.passes.dead_code import remove_dead_code
 from fxpasses.passes.effect_tokens import unwrap_effects
 from fxpasses.passes.flex import admit_flex_attention
-from fxpasses.passes.heads import share_repeated_heads
+from fxpasses.passes.heads import fix_head_sizes, share_repeated_heads
 from fxpasses.passes.literals import fold_literals
 from fxpasses.passes.masks import simplify_attention_masks
 from fxpasses.passes.redundancy import remove_redundancy
@@ -22,7 +22,12 @@ from fxpasses.passes.strided_views import rebase_as_strided
 Pass = Callable[[fx.GraphModule, CutSet], None]
 
 # On Dynamo's graph, before AOTAutograd chooses attention's kernel and its backward.
-BEFORE_TRACING: tuple[Pass, ...] = (explain_checks_of_data, simplify_attention_masks, share_repeated_heads)
+BEFORE_TRACING: tuple[Pass, ...] = (
+    explain_checks_of_data,
+    simplify_attention_masks,
+    share_repeated_heads,
+    fix_head_sizes,
+)
 
 # On the forward and the backward together, so that one value is not saved twice.
 ON_JOINT_GRAPH: tuple[Pass, ...] = (remove_redundancy,)

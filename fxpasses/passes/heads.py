@@ -1,6 +1,6 @@
-"""Let attention read keys and values that the model repeats for each group of heads, without the copy.
+"""Attention's heads: their sizes, and keys and values that the model repeats for each group of them.
 
-Like `masks`, this runs on Dynamo's graph, before a kernel is chosen.
+Like `masks`, these run on Dynamo's graph, before a kernel is chosen.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fxpasses.compat.fake_tensors import FakeTensor, python_dispatcher
 from fxpasses.graphs import nodes
@@ -22,6 +23,7 @@ _HARMLESS = {operator.getitem, "expand", "flatten", "repeat_interleave", "reshap
 
 
 def share_repeated_heads(gm: fx.GraphModule, cuts: CutSet) -> None:
+    """Lets attention read them without the copy."""
     if any(map(is_builtin, cuts.overloads)):
         return  # the copy may be one of the ops to cut at
     homes = {getattr(node.target, "__module__", None) for module in nodes.graphs_of(gm) for node in module.graph.nodes}
@@ -31,6 +33,17 @@ def share_repeated_heads(gm: fx.GraphModule, cuts: CutSet) -> None:
     if changed:
         for module in nodes.graphs_of(gm):
             module.recompile()
+
+
+def fix_head_sizes(gm: fx.GraphModule, cuts: CutSet) -> None:
+    """Generated attention needs to know a head's size and a group's, which `dynamic=True` would leave symbolic."""
+    for call in attention_calls(gm, cuts):
+        query, key, value = (example(arguments_of(call)[name]) for name in ("query", "key", "value"))
+        if not example(call).requires_grad and query.ndim == key.ndim == 4:
+            is_grouped = not nodes.equal([query.shape[1]], [key.shape[1]])
+            for size in (query.shape[3], value.shape[-1], *(query.shape[1], key.shape[1]) * is_grouped):
+                if not free_unbacked_symbols(size):
+                    int(size)  # adds the guard
 
 
 def _share(call: fx.Node) -> bool:

@@ -225,3 +225,43 @@ def test_transformers(kernel_target):
         model.set_attn_implementation("flex_attention")
         same(kernel_target.compile(fn)(ids), expected, **CLOSE)
         assert "online_softmax" in templates(kernel_target.explain(fn)(ids))
+
+
+def with_a_sink(q, k, v):
+    out, lse = flex_attention(q, k, v, return_lse=True)
+    return out * torch.sigmoid(lse - 2)[..., None]
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (with_a_sink, lambda *x: exact(*x)[0] * torch.sigmoid(exact(*x)[1] - 2)[..., None]),
+        (lambda q, k, v: flex_attention(q, k, k) + v, lambda q, k, v: exact(q, k, k)[0] + v),
+    ],
+    ids=["a sink", "keys that are values"],
+)
+def test_an_op_that_reads_two_results(kernel_target, fn, expected):
+    *inputs, upstream = torch.randn(4, 1, 2, 40, 16, device=kernel_target.device)
+    compiled = kernel_target.compile(fn)
+    same(compiled(*inputs), expected(*inputs), **CLOSE)
+    same(*(with_gradients(f, inputs, (), upstream) for f in (compiled, expected)), **CLOSE)
+
+
+def test_a_mask_with_literals_and_updates_and_a_score_that_ignores_the_product(kernel_target):
+    device = kernel_target.device
+    offset, document = torch.tensor([3], device=device), torch.arange(40, device=device) // 13
+
+    def mask_mod(b, h, i, j):
+        shown = i + offset[0] >= j
+        shown &= document[i] == document[j]
+        distance = i - j
+        distance += document[-1]
+        return shown | (distance == 20) | torch.tensor(False, device=device)
+
+    def score_mod(s, b, h, i, j):
+        return (j - i) * 0.1
+
+    mask = create_block_mask(mask_mod, None, None, 40, 40, device)
+    inputs = operands(device, torch.float32, 1, 1, 1, 40, 40, 16)
+    ours = kernel_target.compile(lambda *x: flex_attention(*x, score_mod, mask))(*inputs)
+    same(ours, exact(*inputs, score_mod, mask_mod)[0], **CLOSE)

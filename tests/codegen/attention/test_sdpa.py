@@ -165,7 +165,12 @@ def like_a_textbook(q, k, v, bias, mask):
     return (q @ k.mT / 4).masked_fill(~mask, -math.inf).softmax(-1) @ v
 
 
-@pytest.mark.parametrize("fn", [like_t5, like_gemma, like_a_textbook])
+def like_bloom(q, k, v, bias, mask):
+    scores = torch.baddbmm(bias[:, :1].repeat(q.shape[0], 1, 1), q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.25)
+    return scores.unflatten(0, q.shape[:2]).masked_fill(~mask, torch.finfo(q.dtype).min).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("fn", [like_t5, like_gemma, like_a_textbook, like_bloom])
 @pytest.mark.parametrize(
     ("dtype", "queries", "keys", "dynamic"),
     [(torch.float32, 40, 40, False), (torch.bfloat16, 1, 300, False), (torch.float16, 24, 50, True)],
@@ -184,6 +189,12 @@ def test_attention_that_is_written_out(kernel_target, fn, dtype, queries, keys, 
     report = kernel_target.explain(fn)(*inputs)
     assert [product.product.split()[0] for product in report.products] == ["softmax"]
     assert len(report.kernels) == 1 + (templates(report) == ["split_keys"])
+
+
+def test_heads_are_known_even_if_every_size_is_dynamic(kernel_target):
+    inputs = operands(kernel_target.device, torch.float16, 3, 4, 2, 1, 50, 16)
+    same(kernel_target.compile(sdpa, dynamic=True)(*inputs), sdpa(*inputs), **ROUGH)
+    assert not kernel_target.explain(sdpa, dynamic=True)(*inputs).library_calls
 
 
 @pytest.mark.parametrize(
