@@ -97,6 +97,7 @@ class Offline(DeviceBackend):
     def target(self, device: torch.device) -> Target:
         card = self.config
         traits = {"dependent_launch": card.arch >= 90, "scalar_reciprocal": True, "tf32": self.tf32}
+        traits |= {"fp8": card.arch >= 89, "ptx": True}
         return Target(device.type, self.name, card.processors, card.shared_memory, **traits)
 
     def compile(self, source: Source, variant: Variant, device: torch.device) -> Binary:

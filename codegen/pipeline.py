@@ -14,7 +14,7 @@ from fxpasses.codegen.ir.program import LoweredStep, Program
 from fxpasses.codegen.ir.steps import Siblings
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.verify import verify
-from fxpasses.codegen.lower import find_attention, lower
+from fxpasses.codegen.lower import find_attention, find_operands, lower
 from fxpasses.codegen.schedule import schedule
 from fxpasses.codegen.templates import Selector
 from fxpasses.executable.kernels import Source
@@ -29,7 +29,8 @@ class Generated:
 
 
 def lowered(graph: fx.Graph, target: Target) -> Program[LoweredStep]:
-    return find_attention(verify(lower(graph, target, torch.are_deterministic_algorithms_enabled()), "lowering"))
+    program = verify(lower(graph, target, torch.are_deterministic_algorithms_enabled()), "lowering")
+    return find_operands(find_attention(program))
 
 
 def tuned(program: Program[LoweredStep], selector: Selector) -> Generated:

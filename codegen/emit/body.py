@@ -6,31 +6,27 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from fxpasses.codegen.emit import syntax
 from fxpasses.codegen.emit.expressions import Expressions, fits
 from fxpasses.codegen.emit.loops import write_loops
+from fxpasses.codegen.emit.operands import Operands
+from fxpasses.codegen.emit.products import write_products
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.index import Axis, constant
+from fxpasses.codegen.ir.index import Axis
 from fxpasses.codegen.ir.node import find, walk
 from fxpasses.codegen.ir.sizes import hint, power_of_two
 from fxpasses.codegen.ir.steps import Dim, Store, Tiled
-from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import (
     COMBINE,
     Apply,
     Load,
     Reduce,
     Scan,
-    Substitution,
     Value,
-    cast,
     const,
     identity,
 )
-
-_CACHE_LINE = 128
+from fxpasses.executable.target import Target
 
 
 @dataclass(frozen=True)
@@ -46,16 +42,16 @@ def can_load_early(tiled: Tiled) -> bool:
     return bool(tiled.kernel.dots or tiled.kernel.row)
 
 
-def write_body(tiled: Tiled, unchanging: Set[Buffer], dependent_launch: bool) -> Body:
-    unchanging = unchanging if dependent_launch and can_load_early(tiled) else frozenset()
-    out = (write_loops if tiled.lane else _write_plain)(tiled, unchanging)
-    wait = ["gdc_wait()", "gdc_launch_dependents()"] if dependent_launch else []
+def write_body(tiled: Tiled, unchanging: Set[Buffer], target: Target) -> Body:
+    unchanging = unchanging if target.dependent_launch and can_load_early(tiled) else frozenset()
+    out = write_loops(tiled, unchanging) if tiled.lane else _write_plain(tiled, unchanging, target.ptx)
+    wait = ["gdc_wait()", "gdc_launch_dependents()"] if target.dependent_launch else []
     arguments = tuple(argument for argument, _ in out.parameters)
     return Body((*out.early, *wait, *out.lines), tuple(out.parameters.values()), arguments)
 
 
-def _write_plain(tiled: Tiled, unchanging: Set[Buffer]) -> Expressions:
-    writer = _BodyWriter(tiled, unchanging)
+def _write_plain(tiled: Tiled, unchanging: Set[Buffer], has_ptx: bool) -> Expressions:
+    writer = _BodyWriter(tiled, unchanging, has_ptx)
     if tiled.kernel.shares:
         writer.write_in_turns()
     else:
@@ -64,10 +60,12 @@ def _write_plain(tiled: Tiled, unchanging: Set[Buffer]) -> Expressions:
 
 
 class _BodyWriter:
-    def __init__(self, tiled: Tiled, unchanging: Set[Buffer]) -> None:
+    def __init__(self, tiled: Tiled, unchanging: Set[Buffer], has_ptx: bool) -> None:
         self.tiled, self.kernel = tiled, tiled.kernel
         places = sum(dim.place is not None for dim in tiled.dims)
-        self.out = Expressions(tiled.kernel, 2 if self.kernel.row or self.kernel.dots else places, unchanging)
+        self.out = Expressions(self.kernel, 2 if self.kernel.row else places, unchanging)
+        if self.kernel.dots:
+            self.out = Operands(self.kernel, unchanging, has_ptx)
         self.tile = frozenset(dim.axis for dim in tiled.dims)
         self.running_sums: dict[Store, str] = {}
 
@@ -76,9 +74,8 @@ class _BodyWriter:
         self.load_rows()
         for reductions in _in_passes([node for node in self.kernel.nodes if isinstance(node, Reduce)]):
             self.reduce(reductions)
-        tiling = self.tiled.tiling
-        if tiling is not None:
-            (self.multiply_and_add if tiling.block_m == 1 else self.dot)(tiling)
+        if isinstance(self.out, Operands):
+            write_products(self.out, self.tiled)
         self.stores()
 
     def write_in_turns(self) -> None:
@@ -189,78 +186,6 @@ class _BodyWriter:
         self.result(scan, syntax.operation(combine, carry, running) if carry else running)
         if carry:
             out.statement(f"{carry} = {syntax.operation(combine, carry, syntax.reduction(scan.op, block))}")
-
-    # Products
-
-    def multiply_and_add(self, tiling: Tiling) -> None:
-        """A product of one row, which is bound by memory and has no use for the matrix unit."""
-        out, dots = self.out, self.kernel.dots
-        k = Dim(dots[0].axis, tiling.block_k, 1)
-        looped = not fits(k.axis.extent, k.block)
-        zero = const(0, torch.float32)
-        sums = [self.accumulator(zero, self.tall, k) if looped else out.fresh() for _ in dots]
-        if looped:
-            self.prefetch(tiling)
-        out.eviction = "evict_first"
-        with out.across(k):
-            for dot, acc in zip(dots, sums, strict=True):
-                left, right = (self.widened(operand, k.axis) for operand in (dot.left, dot.right))
-                out.statement(f"{acc} {'+=' if looped else '='} {left} * {right}")
-        out.eviction = ""
-        for dot, acc in zip(dots, sums, strict=True):
-            self.result(dot, syntax.reduction("sum", acc))
-
-    def widened(self, operand: Value, axis: Axis) -> str:
-        wide = cast(operand, torch.float32)
-        return (
-            self.out(wide)
-            if isinstance(operand, Load) and axis in operand.axes
-            else self.term(wide, axis, const(0, wide.dtype))
-        )
-
-    def dot(self, tiling: Tiling) -> None:
-        out, dots = self.out, self.kernel.dots
-        n, m = self.tiled.dims[-2:]
-        k = dots[0].axis
-        across, down = Dim(k, tiling.block_k, 1), Dim(Axis("kk", k.extent), tiling.block_k, 0)
-        turned = Substitution({k: down.axis.index})
-        sums = [self.accumulator(const(0, torch.float32), m, n) for _ in dots]
-        self.prefetch(tiling)
-        with out.across(across, down):
-            for dot, acc in zip(dots, sums, strict=True):
-                left, right = (
-                    self.operand(dot.left, across.axis, m.axis),
-                    self.operand(turned(dot.right), down.axis, n.axis),
-                )
-                out.statement(f"{acc} = {syntax.dot(left, right, acc, dot.left.dtype, tiling.precision)}")
-        out.names.update(zip(dots, sums, strict=True))
-
-    def operand(self, value: Value, k: Axis, side: Axis) -> str:
-        out = self.out
-        text, mask = out.spread(out(value), value.axes, value.axes | {k, side}), out.mask([k])
-        return f"tl.where({mask}, {text}, 0)" if mask and not (isinstance(value, Load) and k in value.axes) else text
-
-    def prefetch(self, tiling: Tiling) -> None:
-        """Starts to fetch the first weights that the loop will need, while the kernel before is still running."""
-        out = self.out
-        for dot in self.kernel.dots:
-            for load in (dot.left, dot.right):
-                if not isinstance(load, Load) or load.buffer.storage not in out.unchanging:
-                    continue
-                sides = [place for axis in load.axes - {dot.axis} if (place := out.dims[axis].place) is not None]
-                step = _CACHE_LINE // load.dtype.itemsize
-                count = min(tiling.prefetch, hint(dot.axis.extent)) // step if type(dot.axis.extent) is int else 0
-                if len(sides) != 1 or load.index.stride(dot.axis) != 1 or not count:
-                    continue
-                line = Axis(out.fresh("line"), power_of_two(count + 1) // 2)
-                out.declare(Dim(line, line.extent, 1 - sides[0]), None)
-                ahead = Substitution({dot.axis: line.index * step})(load)
-                if isinstance(ahead, Load):
-                    pointers, mask = out.address(load.buffer, load.dtype, ahead.index), out.mask(ahead.axes, ahead.mask)
-                    safe = out.address(load.buffer, load.dtype, constant(0))
-                    out.early.append(
-                        f"prelude.prefetch({f'tl.where({mask}, {pointers}, {safe})' if mask else pointers})"
-                    )
 
     # Stores
 

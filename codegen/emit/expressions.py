@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class Expressions:
         self.parameters: dict[Any, tuple[str, str]] = {}  # for each argument, its parameter's name and type
         self.names: dict[Node, str] = {}
         self.dims: dict[Axis, Dim] = {}
+        self.starts: dict[Axis, str | None] = {}
         self.eviction = ""  # a cache hint for the loads that vary along the last dimension of the tile
         self._is_early: set[Node] = set()
         self._loop: list[str] = []
@@ -62,10 +63,11 @@ class Expressions:
     def declare(self, dim: Dim, start: str | None) -> None:
         """Gives an axis its values in this program, or in this turn of the loop."""
         axis = dim.axis
-        self.dims[axis], self.names[axis] = dim, axis.name
+        self.dims[axis], self.names[axis], self.starts[axis] = dim, axis.name, start
         terms = [start] if start else []
         if not self._is_scalar(axis):
-            subscript = "" if self.rank == 1 else "[:, None]" if dim.place == 0 else "[None, :]"
+            places = [":" if place == dim.place else "None" for place in range(self.rank_of([axis]))]
+            subscript = f"[{', '.join(places)}]" if len(places) > 1 else ""
             terms.append(f"tl.arange(0, {dim.block}){subscript}.to(INDEX)")
         if axis not in self._loop_axes:
             self._is_early.add(axis)
@@ -123,9 +125,12 @@ class Expressions:
     def _is_ragged(self, axis: Axis) -> bool:
         return quotient(axis.extent, self.dims[axis].block) is None
 
-    def shape(self, axes: Iterable[Axis]) -> str:
+    def rank_of(self, axes: Iterable[Axis]) -> int:
+        return self.rank
+
+    def shape(self, axes: Collection[Axis]) -> str:
         blocks = {self.dims[axis].place: self.dims[axis].block for axis in axes}
-        return str([blocks.get(place, 1) for place in range(self.rank)])
+        return str([blocks.get(place, 1) for place in range(self.rank_of(axes))])
 
     def spread(self, text: str, has: Set[Axis], needs: Set[Axis]) -> str:
         """Broadcasts an expression that varies along `has` to the tile of `needs`."""
@@ -164,11 +169,15 @@ class Expressions:
         name = self._parameter(rest, "s", "index")
         return name if multiple == 1 else f"({multiple} * {name})"
 
+    def base(self, buffer: Buffer, dtype: torch.dtype, index: Index) -> tuple[str, Index]:
+        """A pointer, and the index from there."""
+        base, kind = self._bases[buffer, dtype], "*" + syntax.TYPES[dtype][1]
+        return self._parameter(Pointer(buffer, dtype, base * dtype.itemsize), "p", kind), index - base
+
     def address(self, buffer: Buffer, dtype: torch.dtype, index: Index) -> str:
-        base = self._bases[buffer, dtype]
-        pointer = self._parameter(Pointer(buffer, dtype, base * dtype.itemsize), "p", "*" + syntax.TYPES[dtype][1])
-        offset = self(index - base)
-        if index - base in self._is_early:
+        pointer, rest = self.base(buffer, dtype, index)
+        offset = self(rest)
+        if rest in self._is_early:
             self._is_early.add(index)
         return pointer if offset == "0" else f"{pointer} + {offset}"
 
@@ -221,7 +230,7 @@ class Expressions:
             case Load():
                 return self._load(node)
             case Apply("cast", dtype, (source,)):
-                return f"{self(source)}.to({syntax.type_name(dtype)})"
+                return syntax.converted(self(source), dtype)
             case Apply(op, _, args):
                 return syntax.operation(op, *map(self, args))
         raise AssertionError(f"{type(node).__name__} was not written before its use")
@@ -229,7 +238,7 @@ class Expressions:
     def _load(self, load: Load) -> str:
         pointer = self.spread(self.address(load.buffer, load.dtype, load.index), load.index.axes, load.axes)
         mask = self.mask(load.axes, load.mask)
-        text = f"tl.load({pointer}" + (f", {mask}, 0" if mask else "")
+        text = f"tl.load({pointer}" + (f", {mask}, {syntax.zero(load.dtype)}" if mask else "")
         if self.eviction and {self.dims[axis].place for axis in load.axes} >= {0, 1}:
             text += f', eviction_policy="{self.eviction}"'
         return text + (") != 0" if load.dtype == torch.bool else ")")

@@ -28,7 +28,7 @@ _NAMELESS_OPS = {"to_copy", "convert_element_type", "clone", "copy"}
 
 def write_launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target) -> tuple[Source, tuple[Any, ...]]:
     """The source, and its arguments: Pointers and symbolic numbers. It may load from `unchanging` before it waits."""
-    bodies = [write_body(tiled, unchanging, target.dependent_launch) for tiled in group]
+    bodies = [write_body(tiled, unchanging, target) for tiled in group]
     helpers, entry = ([], bodies[0]) if len(group) == 1 else _dispatch(bodies, [tiled.programs for tiled in group])
     ops = tuple(dict.fromkeys(op for tiled in group for op in tiled.kernel.ops))
     tiling = group[0].tiling

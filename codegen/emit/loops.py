@@ -92,7 +92,7 @@ class _LoopWriter(Expressions):
         """Whichever axis is summed, the right operand is loaded with the lanes first, so that it is loaded once."""
         left, right = (self._operand(value, dot.axis) for value in (dot.left, self.turned(dot.right)))
         right = right if dot.axis is self.lane else f"tl.trans({right})"
-        return syntax.dot(left, right, start, dot.left.dtype, dot.tiling.precision)
+        return syntax.dot(left, right, start, dot.left.dtype, dot.tiling)
 
     def _operand(self, value: Value, summed: Axis) -> str:
         mask = self.mask([summed])

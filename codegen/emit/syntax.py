@@ -6,7 +6,8 @@ import math
 
 import torch
 
-from fxpasses.codegen.ir.values import HALVES, Const
+from fxpasses.codegen.ir.tiling import Tiling
+from fxpasses.codegen.ir.values import FLOAT8S, NARROW_FLOATS, Const, const
 
 # A dtype's name in a kernel's body, and in its signature. Booleans are bytes in memory.
 TYPES = {
@@ -16,6 +17,8 @@ TYPES = {
     torch.int16: ("tl.int16", "i16"),
     torch.int32: ("tl.int32", "i32"),
     torch.int64: ("tl.int64", "i64"),
+    torch.float8_e4m3fn: ("tl.float8e4nv", "fp8e4nv"),
+    torch.float8_e5m2: ("tl.float8e5", "fp8e5"),
     torch.float16: ("tl.float16", "fp16"),
     torch.bfloat16: ("tl.bfloat16", "bf16"),
     torch.float32: ("tl.float32", "fp32"),
@@ -44,6 +47,8 @@ _OPERATIONS = {
     "and": "{} & {}",
     "or": "{} | {}",
     "xor": "{} ^ {}",
+    "and_xor": "prelude.and_xor({}, {}, {})",
+    "as_float": "{}.to(tl.float32, bitcast=True)",
     "shl": "{} << {}",
     "shr": "{} >> {}",
     "where": "tl.where({}, {}, {})",
@@ -62,6 +67,19 @@ def type_name(dtype: torch.dtype) -> str:
     return TYPES[dtype][0]
 
 
+def zero(dtype: torch.dtype) -> str:
+    return "0.0" if dtype in FLOAT8S else "0"  # Triton converts no integer to fp8
+
+
+def converted(value: str, dtype: torch.dtype) -> str:
+    """The hardware saturates to fp8. Eager gives infinity in one type and, on some versions, NaN in the other."""
+    if dtype == torch.float8_e5m2:
+        return f"prelude.overflowing({value}, tl.abs({value}) >= 61440.0, 0x7C, tl.float8e5)"
+    if dtype == torch.float8_e4m3fn and math.isnan(const(math.inf, dtype).value):
+        return f"prelude.overflowing({value}, tl.abs({value}) > 464.0, 0x7F, tl.float8e4nv)"
+    return f"{value}.to({type_name(dtype)})"
+
+
 def operation(op: str, *operands: str) -> str:
     return _OPERATIONS[op].format(*operands) if op in _OPERATIONS else f"libdevice.{op}({', '.join(operands)})"
 
@@ -70,15 +88,20 @@ def reduction(op: str, tile: str, place: int = 1, keep: bool = True) -> str:
     return _REDUCTIONS[op].format(tile, place, ", keep_dims=True" * keep)
 
 
-def dot(left: str, right: str, start: str | None, dtype: torch.dtype, precision: str) -> str:
-    option = f'input_precision="{precision}"' if dtype == torch.float32 else None
-    return f"tl.dot({', '.join(filter(None, [left, right, start, option]))})"
+def dot(left: str, right: str, start: str | None, dtype: torch.dtype, tiling: Tiling) -> str:
+    options = {
+        torch.float32: f'input_precision="{tiling.precision}"',
+        torch.int8: "out_dtype=tl.int32",
+        # Hopper sums fp8 products with 14 bits. As in the library, that sum moves to float32 every 128 terms.
+        **dict.fromkeys(FLOAT8S, f"max_num_imprecise_acc={min(tiling.block_k, 128)}"),
+    }
+    return f"tl.dot({', '.join(filter(None, [left, right, start, options.get(dtype)]))})"
 
 
 def filled(constant: Const, shape: str = "[]") -> str:
     value, dtype = constant.value, constant.dtype
-    if dtype in HALVES:
-        return f"{filled(Const(constant.bits, torch.float32), shape)}.to({type_name(dtype)})"
+    if dtype in NARROW_FLOATS:
+        return converted(filled(Const(constant.bits, torch.float32), shape), dtype)
     if dtype.is_floating_point and value == 0 and math.copysign(1, value) < 0:
         return f"(tl.full({shape}, 0, {type_name(dtype)}) * -1)"  # tl.full drops the sign of zero
     literal = repr(value) if math.isfinite(value) else f'float("{value}")'

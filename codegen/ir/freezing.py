@@ -106,7 +106,7 @@ def _lengths(step: LoweredStep) -> list[Size]:
 def _margins(step: LoweredStep) -> Iterator[Size]:
     """Strides keep their signs, and accesses stay inside their buffers."""
     if isinstance(step, Product):
-        for view in filter(None, (step.a, step.b, step.bias)):
+        for view in step.views:
             yield view.buffer.nbytes - (view.offset + span(view.sizes, view.strides)) * view.dtype.itemsize
             yield view.offset
     elif isinstance(step, Kernel | Attention):

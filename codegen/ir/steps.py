@@ -11,7 +11,7 @@ import torch
 
 from fxpasses.codegen.ir.buffers import EFFECTS, Buffer
 from fxpasses.codegen.ir.index import Axis, Index, constant, weighted_sum
-from fxpasses.codegen.ir.node import Node, walk
+from fxpasses.codegen.ir.node import Node, find, walk
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, product
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import TRUE, Dot, Load, Reduce, Scan, Value, cast
@@ -152,11 +152,27 @@ class Call:
         return frozenset(buffer.storage for buffer in (*made, *self.mutates, *[EFFECTS] * (self.opaque or self.random)))
 
 
+@dataclass(frozen=True)
+class Operand:
+    """A product's operand as a formula, which a template may compute in the place of loading what it stored."""
+
+    name: str  # "a" or "b"
+    axes: tuple[Axis, Axis, Axis]  # the batch, the rows of a or the columns of b, and the steps of the sum
+    value: Value
+    order: Index  # the position along K at each step, so that the numbers of one packed word are neighbours
+    bits: float  # loaded for each element, scales aside
+    run: int  # the steps whose bits are 16 bytes in a row, or 0 if neighbours in memory lie along another axis
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return find(Load, [self.value])
+
+
 @dataclass(frozen=True, eq=False)
 class Product:
-    """out = alpha * a @ b + beta * bias, before a template is chosen. All four have a leading batch dimension."""
+    """out = alpha * a @ b * scales + beta * bias, before a template is chosen. All have a leading batch dimension."""
 
-    op: str  # "mm", "addmm", "bmm" or "baddbmm"
+    op: str  # "mm", "addmm", "bmm", "baddbmm", "int_mm" or "scaled_mm"
     a: View
     b: View
     out: View
@@ -164,18 +180,31 @@ class Product:
     alpha: float
     beta: float
     ops: tuple[str, ...]
+    scales: tuple[View, ...] = ()
+    library: Call | None = None  # of an op that is none of the first four
+    formula: Operand | None = None
+
+    @property
+    def views(self) -> list[View]:
+        return [*filter(None, (self.a, self.b, self.bias)), *self.scales]
 
     @property
     def reads(self) -> frozenset[Buffer]:
-        return frozenset(view.buffer.storage for view in (self.a, self.b, self.bias) if view is not None)
+        loads = self.formula.loads if self.formula else []
+        return frozenset([view.buffer.storage for view in self.views] + [load.buffer.storage for load in loads])
 
     def finish(self, total: Value, at: Sequence[Index]) -> Value:
         """Scales the sum, adds the bias and rounds, each once."""
+
+        def element(view: View) -> Value:
+            own = [constant(0) if size == 1 else i for i, size in zip(at, view.sizes, strict=True)]
+            return cast(view.load(own), torch.float32)
+
         total = total if self.alpha == 1 else total * self.alpha
+        for scale in self.scales:
+            total = total * element(scale)
         if self.bias is not None:
-            own = [constant(0) if size == 1 else i for i, size in zip(at, self.bias.sizes, strict=True)]
-            bias = cast(self.bias.load(own), torch.float32)
-            total = total + (bias if self.beta == 1 else bias * self.beta)
+            total = total + (element(self.bias) if self.beta == 1 else element(self.bias) * self.beta)
         return cast(total, self.out.dtype)
 
     @property

@@ -30,7 +30,7 @@ def _views(nest: Any) -> str:
 def _lines(step: Access) -> Iterator[str]:
     match step:
         case Product():
-            yield f"{_views(step.out)} = product({_views((step.a, step.b, step.bias))})"
+            yield f"{_views(step.out)} = product({_views(step.views)})"
         case Attention():
             results = ", ".join(result.buffer.name for result in step.results)
             yield f"{results} = {step.op} for {', '.join(map(str, (*step.batch, step.rows)))}"

@@ -16,4 +16,6 @@ class Tiling:
     warps: int
     stages: int
     prefetch: int = 0  # how much of K to pull into the cache while the kernel before is still running
+    run: int = 1  # with one row a program, the neighbours along K that each thread loads at once and sums
+    left_bytes: float = 0  # loaded for each element of a left operand that is a formula
     precision: str = "ieee"  # of float32 operands; or "tf32", or "tf32x3", which adds the two largest error terms back

@@ -18,6 +18,8 @@ from fxpasses.codegen.ir.sizes import Size, normal, show
 from fxpasses.codegen.ir.tiling import Tiling
 
 HALVES = (torch.float16, torch.bfloat16)
+FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+NARROW_FLOATS = (*HALVES, *FLOAT8S)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES = (torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64)
 PREDICATES = frozenset({"lt", "le", "eq", "ne", "signbit"})
@@ -28,7 +30,7 @@ def _operator(op: str, reflected: bool = False) -> Any:
 
 
 class Value(Node):
-    """Half-precision values are only loaded, selected, cast and stored; arithmetic happens in float32."""
+    """Floats of 8 and 16 bits are only loaded, selected, cast and stored; arithmetic happens in float32."""
 
     dtype: torch.dtype
 
@@ -192,13 +194,16 @@ class Reduce(Fold):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dot(Fold):
-    """The sum of left * right in float32."""
+    """The sum of left * right in float32, or in int32 for integers."""
 
     axis: Axis
     left: Value
     right: Value
     tiling: Tiling
-    dtype = torch.float32
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return torch.float32 if self.left.dtype.is_floating_point else torch.int32
 
     @property
     def children(self) -> tuple[Node, ...]:
@@ -244,6 +249,8 @@ def const(number: Any, dtype: torch.dtype) -> Const:
 def _rounded(number: float, dtype: torch.dtype) -> float:
     if dtype == torch.float64:
         return number
+    if dtype in FLOAT8S:
+        return torch.tensor(number, dtype=torch.float32, device="cpu").to(dtype).item()
     try:
         packed = struct.pack("f", number)
         if dtype == torch.bfloat16 and number == number:
@@ -260,7 +267,7 @@ TRUE, FALSE = const(True, torch.bool), const(False, torch.bool)
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type in which arithmetic on `dtype` is done."""
-    return torch.float32 if dtype in HALVES else dtype
+    return torch.float32 if dtype in NARROW_FLOATS else dtype
 
 
 def cast(value: Value, dtype: torch.dtype) -> Value:
@@ -270,7 +277,7 @@ def cast(value: Value, dtype: torch.dtype) -> Value:
         return const(value.value, dtype)
     if isinstance(value, Apply) and value.op == "cast" and value.args[0].dtype == dtype and wide(dtype) == value.dtype:
         return value.args[0]
-    if torch.float32 not in (value.dtype, dtype) and (value.dtype in HALVES or dtype in HALVES):
+    if torch.float32 not in (value.dtype, dtype) and (value.dtype in NARROW_FLOATS or dtype in NARROW_FLOATS):
         return cast(cast(value, torch.float32), dtype)
     if dtype == torch.bool:
         return apply("ne", value, 0)
@@ -301,7 +308,7 @@ def apply(op: str, *operands: Any) -> Value:
             for one, other in (args, args[::-1]):
                 if isinstance(one, Const) or one is other:
                     return other if one is neutral else one
-    return Apply(op, torch.bool if op in PREDICATES else dtype, args)
+    return Apply(op, torch.bool if op in PREDICATES else torch.float32 if op == "as_float" else dtype, args)
 
 
 def where(condition: Value, then: Any, otherwise: Any) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fxpasses.codegen.ir.loops import Loop
 from fxpasses.codegen.ir.program import Program, StepT
 from fxpasses.codegen.ir.steps import Kernel, Tiled
-from fxpasses.codegen.ir.values import HALVES, Apply, Reduce
+from fxpasses.codegen.ir.values import NARROW_FLOATS, Apply, Reduce
 from fxpasses.errors import CompileError
 
 
@@ -38,6 +38,6 @@ def _type_fault(kernel: Kernel) -> str | None:
             return "changes the type of a running value"
         if isinstance(node, Apply) and node.op not in ("cast", "after"):
             dtypes = {arg.dtype for arg in (node.args[1:] if node.op == "where" else node.args)}
-            if len(dtypes) > 1 or (node.op != "where" and dtypes & set(HALVES)):
+            if len(dtypes) > 1 or (node.op != "where" and dtypes & set(NARROW_FLOATS)):
                 return f"applies {node.op} to {dtypes}"
     return None

@@ -4,6 +4,7 @@ from fxpasses.codegen.lower import flex, indexing, layout, pointwise, pooling, p
 from fxpasses.codegen.lower.attention import find_attention
 from fxpasses.codegen.lower.decompositions import decompositions, register_decomposition, user_decompositions
 from fxpasses.codegen.lower.graph import lower, obstacle_to
+from fxpasses.codegen.lower.operands import find_operands
 from fxpasses.codegen.lower.rules import HIGHER_ORDER_RULES, RULES
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "RULES",
     "decompositions",
     "find_attention",
+    "find_operands",
     "lower",
     "obstacle_to",
     "register_decomposition",

@@ -210,7 +210,7 @@ def _overflowing(offset: Value) -> Value:
 
 
 def _is_plain(product: Product) -> bool:
-    return product.bias is None and product.alpha == 1
+    return product.bias is None and product.alpha == 1 and product.library is None
 
 
 def _is_cheap(kernel: Kernel) -> bool:

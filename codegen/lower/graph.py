@@ -15,7 +15,7 @@ from fxpasses.codegen.ir.buffers import Buffer, is_disjoint, span
 from fxpasses.codegen.ir.program import LoweredStep, Program
 from fxpasses.codegen.ir.sizes import Size, distance_of, hint, normal, quotient, size_of
 from fxpasses.codegen.ir.steps import Call, View
-from fxpasses.codegen.ir.values import DTYPES
+from fxpasses.codegen.ir.values import DTYPES, FLOAT8S
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import HIGHER_ORDER_RULES, RULES, NotGenerated, aten
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
@@ -27,6 +27,7 @@ from fxpasses.executable.target import Target
 from fxpasses.ops.facts import OpCall, is_builtin, is_view_op, op_facts
 from fxpasses.ops.names import op_name
 from fxpasses.ops.nests import leaves, map_leaves
+from fxpasses.ops.tables import TAKING_FP8
 
 _SCATTERS = {
     *(aten.index_put.default, aten._unsafe_index_put.default, aten.index_add.default, aten.index_copy.default),
@@ -148,7 +149,9 @@ class Lowering:
         out = args[0] if in_place else map_leaves(lambda result: self.fresh(result, "scratch"), fake)
         given = list(leaves((args, kwargs)))
         views = [view for view in (*given, *leaves(out)) if isinstance(view, View)]
-        if any(view.dtype not in DTYPES or view.conjugated or view.negated for view in views):
+        takes_fp8 = self.builder.target.fp8 and op_facts(node.target).name in TAKING_FP8
+        dtypes = (*DTYPES, *FLOAT8S) if takes_fp8 else DTYPES
+        if any(view.dtype not in dtypes or view.conjugated or view.negated for view in views):
             return NotImplemented
         if any(isinstance(value, complex) for value in given):
             return NotImplemented

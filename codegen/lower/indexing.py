@@ -12,7 +12,7 @@ from fxpasses.codegen.ir.index import Index, constant
 from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.sizes import Size, hint
 from fxpasses.codegen.ir.steps import Store, View
-from fxpasses.codegen.ir.values import HALVES, Indirect, Position, Value, apply, cast, indirect, where, wide
+from fxpasses.codegen.ir.values import FLOAT8S, HALVES, Indirect, Position, Value, apply, cast, indirect, where, wide
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.layout import element_of
 from fxpasses.codegen.lower.rules import along, aten, broadcast, number, rule
@@ -123,7 +123,7 @@ def _scatter(
     """Writes into `out`, which starts as a copy of `base` unless it is `base`."""
     in_place = out.buffer is base.buffer
     dtype = wide(out.dtype) if accumulate and not in_place else out.dtype
-    if accumulate and dtype not in _ATOMIC:
+    if accumulate and (dtype not in _ATOMIC or out.dtype in FLOAT8S):
         return NotImplemented
     if builder.deterministic and (dtype.is_floating_point or not accumulate):
         return NotImplemented  # which of two writes to one element comes last is up to the hardware

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 
 from fxpasses.codegen.ir.index import coordinates, dense_order
 from fxpasses.codegen.ir.sizes import hint, product
-from fxpasses.codegen.ir.steps import Product, View
-from fxpasses.codegen.ir.values import HALVES
+from fxpasses.codegen.ir.steps import Call, Product, View
+from fxpasses.codegen.ir.values import FLOAT8S, HALVES
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import aten, rule
 
@@ -42,6 +43,39 @@ def _mm(builder: Builder, out: View, a: View, b: View) -> Any:
 @rule(aten.addmm.default, aten.baddbmm.default)
 def _addmm(builder: Builder, out: View, bias: View, a: View, b: View, beta: Any = 1, alpha: Any = 1) -> Any:
     return _product(builder, "addmm" if len(a.sizes) == 2 else "baddbmm", out, a, b, bias, alpha, beta)
+
+
+def _narrow(builder: Builder, op: str, call: Call, scales: Sequence[View] = (), bias: View | None = None) -> Any:
+    """A product of 8-bit operands. The library's call is kept as it was made, for when it is chosen."""
+    (a, b, *_), out = call.args, call.kwargs["out"]
+    if a.numel == 0:
+        return NotImplemented
+    a, b, *scales = (builder.store(view).with_rank(3) for view in (a, b, *scales))
+    bias = bias and replace(builder.store(bias), sizes=(1, 1, b.sizes[2]), strides=(0, 0, bias.strides[-1]))
+    builder.steps.append(Product(op, a, b, out.with_rank(3), bias, 1, 1, tuple(builder.ops), tuple(scales), call))
+    return out
+
+
+@rule(aten._int_mm.default)
+def _int_mm(builder: Builder, out: View, a: View, b: View) -> Any:
+    call = Call(aten._int_mm.out, (a, b), {"out": out}, mutates=(out.buffer,))
+    return _narrow(builder, "int_mm", call) if a.dtype == b.dtype == torch.int8 else NotImplemented
+
+
+@rule(aten._scaled_mm.default)
+def _scaled_mm(
+    builder: Builder, out: View, a: View, b: View, scale_a: View, scale_b: View, bias: View | None = None,
+    scale_result: View | None = None, out_dtype: Any = None, use_fast_accum: bool = False,
+) -> Any:  # fmt: skip
+    """With a scale for each tensor, or for each row and column. Scales by block have layouts of the library's own."""
+    pairs = (scale_a, (a.sizes[0], 1)), (scale_b, (1, b.sizes[1]))
+    if not all(scale.dtype == torch.float32 and (scale.numel == 1 or scale.sizes == sizes) for scale, sizes in pairs):
+        return NotImplemented
+    if out.dtype in FLOAT8S or scale_result is not None or not {a.dtype, b.dtype} <= set(FLOAT8S):
+        return NotImplemented
+    arguments = a, b, scale_a, scale_b, bias, None, out_dtype, use_fast_accum
+    call = Call(aten._scaled_mm.out, arguments, {"out": out}, mutates=(out.buffer,))
+    return _narrow(builder, "scaled_mm", call, (scale_a, scale_b), bias)
 
 
 def _pixels(image: View) -> View | None:

@@ -10,7 +10,7 @@ from fxpasses.codegen.ir.index import dense_order, solve
 from fxpasses.codegen.ir.node import Node, Rewriter
 from fxpasses.codegen.ir.program import LoweredStep
 from fxpasses.codegen.ir.steps import Kernel
-from fxpasses.codegen.ir.values import TRUE, Load, Substitution, Value
+from fxpasses.codegen.ir.values import TRUE, Load, Substitution, Value, masked, where
 
 
 class Definitions:
@@ -33,7 +33,7 @@ class Definitions:
 
     def kernel(self, load: Node, now: int) -> Kernel | None:
         """The kernel whose one store defines all that a load can read."""
-        step = self.writer(load.buffer, now) if isinstance(load, Load) and load.mask is TRUE else None
+        step = self.writer(load.buffer, now) if isinstance(load, Load) else None
         if not isinstance(step, Kernel) or not isinstance(load, Load) or len(step.stores) != 1:
             return None
         (store,) = step.stores
@@ -53,4 +53,4 @@ class Definitions:
 
 def element(kernel: Kernel, load: Load) -> Value:
     (store,) = kernel.stores
-    return Substitution(solve(store.index, load.index))(store.value)
+    return where(load.mask, masked(Substitution(solve(store.index, load.index))(store.value), load.mask), 0)

@@ -57,7 +57,7 @@ def _recomputing_pays(producer: Kernel, store: Store, consumers: list[Kernel], t
     if find(Indirect, [store.value]):
         return False
     for consumer in consumers:
-        if not consumer.dots or consumer.dots[0].tiling.template != "matvec":
+        if not consumer.dots or consumer.dots[0].tiling.template != "matvec" or consumer.dots[0].tiling.run > 1:
             return False
         length, columns = hint(consumer.dots[0].axis.extent), set(product_axes(consumer)[2])
         # The fewer rows of weights a program has, the less there is to hide the prologue behind.

@@ -130,7 +130,8 @@ def _product(kernel: Kernel, target: Target) -> Tiled:
         block_n = max(block_n // rights, 16)
     elif lefts > 1 and not (_fills_device(kernel, target) and block_m == 64):
         block_m = max(block_m // lefts, 16)
-    stage = (lefts * block_m + rights * block_n) * tiling.block_k * kernel.dots[0].left.dtype.itemsize
+    itemsize = kernel.dots[0].left.dtype.itemsize
+    stage = int((lefts * block_m * (tiling.left_bytes or itemsize) + rights * block_n * itemsize) * tiling.block_k)
     tiling = replace(tiling, stages=max(1, min(tiling.stages, target.shared_memory * 7 // 8 // stage)))
     groups = [("b", batch, 1, None), ("n", columns, block_n, 1), ("m", rows, block_m, 0)]
     return Tiled(*_flattened(kernel, *groups), warps=tiling.warps, tiling=tiling)

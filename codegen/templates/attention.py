@@ -12,6 +12,7 @@ from fxpasses.codegen.ir.attention import Attention, Sum, factored
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index, dense_strides, unflatten, weighted_sum
 from fxpasses.codegen.ir.loops import fold
+from fxpasses.codegen.ir.placement import Placement
 from fxpasses.codegen.ir.program import ExpandedStep
 from fxpasses.codegen.ir.sizes import product
 from fxpasses.codegen.ir.steps import Store, loop_nest
@@ -30,7 +31,7 @@ from fxpasses.codegen.ir.values import (
     where,
 )
 from fxpasses.codegen.templates.attention_skipping import shown_span
-from fxpasses.codegen.templates.attention_tiles import Block, Placement, RowTile
+from fxpasses.codegen.templates.attention_tiles import Block, RowTile
 
 _LOG2_E = math.log2(math.e)
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from fxpasses.codegen.ir.attention import Attention, Listing
 from fxpasses.codegen.ir.index import Axis, Index, constant
 from fxpasses.codegen.ir.loops import Running, fold
-from fxpasses.codegen.ir.node import Node, Rewriter
+from fxpasses.codegen.ir.node import Rewriter
+from fxpasses.codegen.ir.placement import Placement
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, known_le, normal, product, quotient
 from fxpasses.codegen.ir.steps import Dim, Kernel, Store, Tiled
 from fxpasses.codegen.ir.tiling import Tiling
@@ -18,7 +19,6 @@ from fxpasses.codegen.ir.values import (
     FALSE,
     TRUE,
     Dot,
-    Indirect,
     Load,
     Substitution,
     Value,
@@ -42,30 +42,6 @@ def packed_heads(step: Attention) -> int:
     in_one_block = all(known_le(step.rows.extent, listing.height) for listing in step.listings)
     packs = step.softmax and in_one_block and hint(step.rows.extent) <= FEW_QUERIES
     return step.group.extent if step.group and packs else 1
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where some of a step's axes are, and for each the condition under which that is inside it."""
-
-    at: Mapping[Axis, Index] = field(default_factory=dict)
-    exists: Mapping[Axis, Value] = field(default_factory=dict)
-
-    def __or__(self, other: Placement) -> Placement:
-        return Placement({**self.at, **other.at}, {**self.exists, **other.exists})
-
-    def __call__(self, node: Node) -> Value:
-        """The formula there, with nothing loaded from outside."""
-
-        def restrict(node: Node) -> Node:
-            if not isinstance(node, Load | Indirect):
-                return node
-            mask = node.mask
-            for axis, condition in self.exists.items():
-                mask = mask & condition if axis in node.axes else mask
-            return node.rebuild(node.children[0], mask)
-
-        return Substitution(self.at)(Rewriter(restrict)(node))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from typing import Any
 from fxpasses.codegen.ir.attention import Attention
 from fxpasses.codegen.ir.program import ExpandedStep
 from fxpasses.codegen.ir.steps import Product, View
-from fxpasses.codegen.templates import attention_defaults
-from fxpasses.codegen.templates.defaults import ranking
+from fxpasses.codegen.templates import attention_defaults, defaults, formula_defaults
 from fxpasses.codegen.templates.expansions import TEMPLATES, expand
 from fxpasses.codegen.templates.heuristics import Heuristics
 from fxpasses.codegen.templates.problem import AttentionProblem, Problem
@@ -75,14 +74,14 @@ def generate_choices(
     """The choices that the heuristics offer, best first. An override applies to the templates that take it."""
     heuristics = heuristics or Heuristics()
     if isinstance(problem, Problem):
-        ranked = ranking(problem, target)
+        ranked = (formula_defaults.ranking if problem.formula else defaults.ranking)(problem, target)
     else:  # the library can always be asked for
         ranked = [*attention_defaults.ranking(problem, target), *["aten"] * (problem.has_library and bool(templates))]
     for template in dict.fromkeys(ranked):
         if template == "aten" and isinstance(problem, AttentionProblem):  # whose heuristics are those of products
             yield from [Choice(template, {}, product, problem, target)] * (templates is None or template in templates)
         elif templates is None or template in templates:
-            defaults = TEMPLATES[template].defaults
-            forced = {key: value for key, value in (overrides or {}).items() if key in defaults}
+            taken = TEMPLATES[template].defaults
+            forced = {key: value for key, value in (overrides or {}).items() if key in taken}
             for parameters in heuristics.find(template, target.device_type, problem.op)(problem, target):
-                yield Choice(template, {**defaults, **parameters, **forced}, product, problem, target)
+                yield Choice(template, {**taken, **parameters, **forced}, product, problem, target)

@@ -104,13 +104,14 @@ def _parameters(p: Problem, target: Target, tile: Tile, split: int) -> dict[str,
     length, programs = -(-p.k // split), _count(p, tile, p.columns) * split
     # Shorter blocks give a short product a pipeline at all, and suit one that does nothing but stream its operands.
     short = 128 < length <= 256 or (_is_deep(p) and length >= 1024 and programs <= 4 * split)
-    block_k = power_of_two(length, 16, (128 if short else 256) // p.dtype.itemsize)
+    least_k = max(16, 32 // p.dtype.itemsize)
+    block_k = power_of_two(length, least_k, (128 if short else 256) // p.dtype.itemsize)
     # A lone program may take most of its processor's shared memory; otherwise two should fit. With few rows and a
     # full device, a short pipeline leaves room for the next kernel to start early, which gains more than depth does.
     room = target.shared_memory * 7 // 8 if programs <= target.processors else target.shared_memory // 2
     depth = 4 if p.m <= _FEW_ROWS and programs >= target.processors * 7 // 8 else 6
     if room < 4 * sum(tile) * block_k * p.dtype.itemsize:
-        block_k = max(block_k // 2, 16)
+        block_k = max(block_k // 2, least_k)
     stages = max(2, min(depth, -(-length // block_k), room // (sum(tile) * block_k * p.dtype.itemsize)))
     block_m, block_n = tile[::-1] if swap else tile
     return {

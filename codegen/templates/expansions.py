@@ -10,13 +10,15 @@ import torch
 
 from fxpasses.codegen.ir.attention import Attention
 from fxpasses.codegen.ir.buffers import Buffer
+from fxpasses.codegen.ir.factors import pulled_out
 from fxpasses.codegen.ir.index import Axis, Index, constant, coordinates, dense_strides
+from fxpasses.codegen.ir.placement import Placement
 from fxpasses.codegen.ir.program import ExpandedStep
-from fxpasses.codegen.ir.sizes import ceil_div, normal, power_of_two
+from fxpasses.codegen.ir.sizes import ceil_div, normal, power_of_two, quotient
 from fxpasses.codegen.ir.sizes import product as size_product
 from fxpasses.codegen.ir.steps import Call, Kernel, Product, Store, View, loop_nest
 from fxpasses.codegen.ir.tiling import Tiling
-from fxpasses.codegen.ir.values import TRUE, Dot, Reduce, Value, below, unrolled
+from fxpasses.codegen.ir.values import TRUE, Dot, Reduce, Substitution, Value, below, unrolled, varying, where
 from fxpasses.codegen.templates.attention import attend
 from fxpasses.errors import TemplateError
 from fxpasses.executable.target import Target
@@ -24,6 +26,7 @@ from fxpasses.executable.target import Target
 Parameters = Mapping[str, int]
 
 _MOST_UNROLLED_SHARES = 16
+_LONGEST_RUN = 128
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,24 @@ def _kernel(product: Product, out: View, formula: Callable[[list[Index]], Value]
     return loop_nest(Store(out.buffer, out.address(at), formula(at)), [a for i in at for a in i.axes], product.ops)
 
 
-def _dot(product: Product, tiling: Tiling, swap: int, at: list[Index], k: Axis, start: Index) -> Dot:
+def _dot(product: Product, tiling: Tiling, swap: int, at: list[Index], k: Axis, start: Index) -> Value:
     batch, row, column = at
-    inner = start + k.index
-    exists = below(inner, product.a.sizes[2]) if start.terms else TRUE
-    a, b = product.a.load([batch, row, inner], exists), product.b.load([batch, inner, column], exists)
-    return Dot(k, b, a, tiling) if swap else Dot(k, a, b, tiling)
+    step, formula, factor = start + k.index, product.formula, None
+    exists = below(step, product.a.sizes[2]) if start.terms else TRUE
+    inner = Substitution({formula.axes[2]: step})(formula.order) if formula else step
+    operands: dict[str, Value] = {
+        "a": product.a.load([batch, row, inner], exists),
+        "b": product.b.load([batch, inner, column], exists),
+    }
+    if formula is not None:
+        _, side, steps = formula.axes
+        places = dict(zip(formula.axes, (batch, row if formula.name == "a" else column, step), strict=True))
+        value, factor = pulled_out(formula.value, lambda factor: steps not in factor.axes)
+        value = Placement(places, {steps: exists})(varying(value, side) if factor else value)
+        operands[formula.name], factor = where(exists, value, 0), factor and Substitution(places)(factor)
+    left, right = (operands[name] for name in ("ba" if swap else "ab"))
+    dot = Dot(k, left, right, tiling)
+    return dot if factor is None else dot * factor
 
 
 def _whole(product: Product, tiling: Tiling, parameters: Parameters) -> list[ExpandedStep]:
@@ -62,8 +77,9 @@ def _decompose_k(product: Product, tiling: Tiling, parameters: Parameters) -> li
     if type(length) is int:
         shares = -(-length // k.extent)  # rounding each share up to whole blocks may leave the last ones empty
     sizes = (shares, *product.out.sizes)
-    buffer = Buffer("partials", "scratch", torch.float32, size_product(sizes), rewritten=True)
-    partials = View(buffer, torch.float32, sizes, dense_strides(sizes))
+    dtype = torch.float32 if product.out.dtype.is_floating_point else torch.int32
+    buffer = Buffer("partials", "scratch", dtype, size_product(sizes), rewritten=True)
+    partials = View(buffer, dtype, sizes, dense_strides(sizes))
 
     def share(at: list[Index]) -> Value:
         if shares == 1:
@@ -80,6 +96,8 @@ def _decompose_k(product: Product, tiling: Tiling, parameters: Parameters) -> li
 
 
 def library_call(product: Product) -> Call:
+    if product.library is not None:
+        return product.library
     batched = product.op in ("bmm", "baddbmm")
 
     def plain(view: View, rank: int = 2 + batched) -> View:
@@ -109,7 +127,7 @@ _TILE = {"block_m": 32, "block_n": 32, "block_k": 64, "warps": 4, "stages": 3, "
 # With `swap`, a template computes the transposed product, so that its rows are the result's columns.
 TEMPLATES = {
     "decompose_k": Template({"k_split": 8, **_TILE}, _decompose_k),
-    "matvec": Template({"block_n": 4, "block_k": 1024, "warps": 4, "swap": 0, "prefetch": 0}, _whole),
+    "matvec": Template({"block_n": 4, "block_k": 1024, "warps": 4, "swap": 0, "prefetch": 0, "run": 1}, _whole),
     "tiled": Template(_TILE, _whole),
     "aten": Template({}, lambda product, tiling, parameters: [library_call(product)]),
     "online_softmax": Template(_PAIRS, _attend, Attention),
@@ -128,7 +146,7 @@ def check_parameters(name: str, parameters: Mapping[str, Any]) -> dict[str, int]
         least = int(key not in ("swap", "prefetch", "skip"))
         if type(value) is not int or value < least:
             raise TemplateError(f"{name}'s {key} must be a whole number of at least {least}, and is {value!r}")
-        if key.startswith(("block", "warps")) and value != power_of_two(value):
+        if key.startswith(("block", "warps", "run")) and value != power_of_two(value):
             raise TemplateError(f"{name}'s {key} must be a power of two, and is {value}")
     return {**defaults, **parameters}
 
@@ -176,8 +194,14 @@ def _for_product(name: str, full: Parameters, product: Product, target: Target) 
         tile[key] for key in ("block_m", "block_n", "block_k", "warps", "stages")
     )
     has_tile = name != "aten" and (block_m > 1 or name == "tiled")
+    itemsize, formula, run = product.a.dtype.itemsize, product.formula, tile.get("run", 1)
+    left_bytes = formula.bits / 8 if formula and formula.name == "ab"[bool(tile["swap"])] else 0
     if has_tile:
-        _check_room(name, (block_m + block_n) * block_k * product.a.dtype.itemsize * stages, target)
-    is_too_large = warps > 32 or block_n * (block_k if block_m == 1 else block_m) > 1 << 16
+        _check_room(name, int((block_m * (left_bytes or itemsize) + block_n * itemsize) * block_k * stages), target)
+    if has_tile and itemsize == 1 and block_k < 32:
+        raise TemplateError(f"{name} needs a block_k of at least 32 for 8-bit operands")
+    if run > 1 and (run > min(block_k, _LONGEST_RUN) or quotient(product.a.sizes[2], run) is None):
+        raise TemplateError(f"{name}'s run must divide K and block_k, and be at most {_LONGEST_RUN}")
+    is_too_large = warps > 32 or block_n * (block_k // run if block_m == 1 else block_m) > 1 << 16
     _check_tile(name, min(block_m, block_n, block_k) if has_tile else 16, is_too_large)
-    return Tiling(name, block_m, block_n, block_k, warps, stages, tile["prefetch"])
+    return Tiling(name, block_m, block_n, block_k, warps, stages, tile["prefetch"], run, left_bytes)

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxpasses.codegen.templates import attention_defaults, defaults
+from fxpasses.codegen.templates import attention_defaults, defaults, formula_defaults
 from fxpasses.codegen.templates.expansions import check_parameters
+from fxpasses.codegen.templates.problem import Problem
 from fxpasses.executable.target import Target
 
 Heuristic = Callable[[Any, Target], Iterable[Mapping[str, int]]]  # of a Problem or an AttentionProblem
@@ -17,6 +18,7 @@ DeviceHeuristics = Callable[[str, Any, Target], Iterable[Mapping[str, int]] | No
 Key = tuple[str, str | None, str | None]
 
 _BUILT_IN: dict[str, Heuristic] = {**defaults.HEURISTICS, **attention_defaults.HEURISTICS}
+_FOR_FORMULAS: dict[str, Heuristic] = {**_BUILT_IN, **formula_defaults.HEURISTICS}
 _REGISTERED: dict[Key, Heuristic] = {}
 # Not per thread: autograd compiles a backward on a thread of its own.
 _OVERRIDES: list[tuple[Key, Heuristic]] = []
@@ -62,7 +64,8 @@ class Heuristics:
 
         def default(problem: Any, target: Target) -> Iterable[Mapping[str, int]]:
             own = self.device(template, problem, target) if self.device and template in defaults.HEURISTICS else None
-            return _BUILT_IN[template](problem, target) if own is None else own
+            built_in = _FOR_FORMULAS if isinstance(problem, Problem) and problem.formula else _BUILT_IN
+            return built_in[template](problem, target) if own is None else own
 
         keys = [(template, where, what) for where in (device_type, None) for what in (op, None)]
         overrides = [heuristic for key, heuristic in self.overrides if key in keys]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -22,7 +22,7 @@ from fxpasses.ops.nests import leaves
 class Problem:
     """`batch` products of an m x k matrix `a` and a k x n matrix `b`. A symbolic size is its range's top."""
 
-    op: str  # "mm", "addmm", "bmm" or "baddbmm"
+    op: str  # "mm", "addmm", "bmm", "baddbmm", "int_mm" or "scaled_mm"
     dtype: torch.dtype
     batch: int
     m: int
@@ -38,6 +38,9 @@ class Problem:
     absorbed: bool  # a reduction would take in the `fused` ops anyway, so that an epilogue saves no kernel
     aligned: bool  # both operands can be loaded 16 bytes at a time, at every size
     pads: bool  # one recording of the library's call can serve a range of sizes
+    formula: str = ""  # "a" or "b", if the templates compute that operand as they go. Only the library needs it stored.
+    bits: float = 0  # that the formula loads for each element, scales aside
+    run: int = 0  # its elements in 16 bytes along K, or 0 if its neighbours in memory lie along another axis
 
     @classmethod
     def of(
@@ -52,7 +55,11 @@ class Problem:
         left, right = ((hint(view.strides[1]), hint(view.strides[2])) for view in (a, b))
         tf32 = tf32 and a.dtype == torch.float32
         facts = columns or n, absorbed, _is_aligned(a) and _is_aligned(b), not exact_symbols(library_call(product))
-        return cls(product.op, a.dtype, batch, m, n, k, symbolic, left, right, fused, tf32, layout, *facts)
+        problem = cls(product.op, a.dtype, batch, m, n, k, symbolic, left, right, fused, tf32, layout, *facts)
+        if (formula := product.formula) is None:
+            return problem
+        layout += f" {formula.name}_bits={formula.bits:.3g}/{formula.run}"
+        return replace(problem, layout=layout, formula=formula.name, bits=formula.bits, run=formula.run)
 
     @property
     def type_name(self) -> str:
@@ -64,7 +71,7 @@ class Problem:
         return f"{_title(self)} {self.layout} fused={','.join(self.fused) or 'none'}{_tops(self)}"
 
     def __str__(self) -> str:
-        return _summary(self)
+        return _summary(self) + f", {self.formula} from {self.bits:.3g} bits" * bool(self.formula)
 
 
 @dataclass(frozen=True)

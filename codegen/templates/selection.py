@@ -17,6 +17,7 @@ from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.steps import Call, Kernel, Product, Tiled
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.templates.choices import Built, Choice, generate_choices
+from fxpasses.codegen.templates.formula_defaults import is_worth_fusing
 from fxpasses.codegen.templates.heuristics import Heuristics
 from fxpasses.codegen.templates.problem import AttentionProblem, Problem
 from fxpasses.codegen.templates.table import Entry, LookupTable
@@ -65,7 +66,9 @@ class Selector:
         steps: Sequence[Any] = program.steps
         if any(isinstance(step, Attention) for step in steps):  # first, since it may leave products with no reader
             steps = without_dead_steps(list(self._with_attention_chosen(steps, decisions)))
-        return program.with_steps(self._with_products_chosen(steps, decisions)), tuple(decisions)
+        has_formulas = any(isinstance(step, Product) and step.formula for step in steps)
+        steps = list(self._with_products_chosen(steps, decisions))
+        return program.with_steps(without_dead_steps(steps) if has_formulas else steps), tuple(decisions)
 
     def _with_attention_chosen(self, steps: Sequence[LoweredStep], decisions: list[Decision]) -> Iterator[Any]:
         for i, step in enumerate(steps):
@@ -92,8 +95,11 @@ class Selector:
             ops = [op for kernel in neighbours if kernel.row is None for op in kernel.ops]
             fused = tuple(dict.fromkeys(op.split("::")[1].split(".")[0] for op in ops))
             absorbed = all(k.row or any(after.row for b in k.writes for after in readers[b]) for k in neighbours)
-            problem = Problem.of(step, fused, self.target.tf32, columns[step], absorbed and bool(fused))
-            yield from self._decide(step, problem, partial(with_its_readers, step, neighbours), decisions).steps
+            facts = fused, self.target.tf32, columns[step], absorbed and bool(fused)
+            if step.formula and step not in self.on_trial and not is_worth_fusing(Problem.of(step, *facts)):
+                step = replace(step, formula=None)
+            trial = partial(with_its_readers, step, neighbours)
+            yield from self._decide(step, Problem.of(step, *facts), trial, decisions).steps
 
     def _decide(self, step: Chosen, problem: AnyProblem, trial: Trial, decisions: list[Decision]) -> Built:
         built, origin = self._select(step, problem, trial)

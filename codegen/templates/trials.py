@@ -9,17 +9,29 @@ from fxpasses.codegen.ir.attention import Attention
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.freezing import freeze
 from fxpasses.codegen.ir.index import Axis
-from fxpasses.codegen.ir.node import Rewriter
+from fxpasses.codegen.ir.node import Node, Rewriter
 from fxpasses.codegen.ir.program import LoweredStep, Program
-from fxpasses.codegen.ir.steps import Kernel, Product, Store, View
+from fxpasses.codegen.ir.steps import Kernel, Product, Store, View, loop_nest
 from fxpasses.codegen.ir.values import FALSE, TRUE, Indirect, Load
 
 
 def with_its_readers(product: Product, neighbours: Sequence[Kernel]) -> Program[LoweredStep]:
-    """The product comes first."""
+    """With a kernel that stores its formula, if it has one, for the library to read."""
     safe = [k for k in neighbours if not k.reads & k.writes and not any(isinstance(n, Indirect) for n in k.nodes)]
     results = [store.buffer for kernel in safe for store in kernel.stores] or [product.out.buffer]
-    return _on_its_own([product, *safe], results)
+    if (formula := product.formula) is None:
+        return _on_its_own([product, *safe], results)
+    formula = replace(formula, value=Rewriter(_unchecked)(formula.value))
+    view, (batch, side, _) = getattr(product, formula.name), formula.axes
+    view = replace(view, buffer=Buffer(view.buffer.name, "scratch", view.dtype, view.buffer.numel, rewritten=True))
+    at = [batch.index, side.index, formula.order]
+    store = Store(view.buffer, view.address(at if formula.name == "a" else [at[0], at[2], at[1]]), formula.value)
+    expansion = loop_nest(store, [axis for axis in formula.axes if axis in store.index.axes], product.ops)
+    return _on_its_own([expansion, replace(product, formula=formula, **{formula.name: view}), *safe], results)
+
+
+def _unchecked(node: Node) -> Node:
+    return Indirect(node.value, node.bound, FALSE).index if isinstance(node, Indirect) else node
 
 
 def with_every_block(step: Attention, before: Sequence[LoweredStep]) -> Program[LoweredStep]:
@@ -27,9 +39,7 @@ def with_every_block(step: Attention, before: Sequence[LoweredStep]) -> Program[
 
     The inputs will be random, so it follows no block mask and checks no index.
     """
-    unchecked = Rewriter(
-        lambda node: Indirect(node.value, node.bound, FALSE).index if isinstance(node, Indirect) else node
-    )
+    unchecked = Rewriter(_unchecked)
     step = replace(step, listings=(), scatters=()).map(unchecked)
     needed = set(step.library.reads - step.reads if step.library else ())
     steps: list[LoweredStep] = [step]
@@ -69,11 +79,7 @@ def _buffers_read(step: LoweredStep) -> list[Buffer]:
         return [load.buffer for load in step.loads]
     if isinstance(step, Attention):
         return [*(load.buffer for load in step.loads), *(_buffers_read(step.library) if step.library else ())]
-    return (
-        [view.buffer for view in filter(None, (step.a, step.b, step.bias))]
-        if isinstance(step, Product)
-        else [*step.buffers]
-    )
+    return [view.buffer for view in step.views] if isinstance(step, Product) else [*step.buffers]
 
 
 def _whole(buffer: Buffer) -> View:

@@ -1,7 +1,7 @@
 """A patch: the repairs that Triton's interpreter needs.
 
 Needs: triton.runtime.interpreter, its builder, and its way of patching the language.
-Why: It lacks bfloat16 and libdevice, and cannot call a kernel's helpers. The patch lasts for one launch.
+Why: It lacks bfloat16, fp8 and libdevice, and cannot call a kernel's helpers. The patch lasts for one launch.
 Versions: triton 3.6 to 3.9.
 Probe: The import, and each use inside `private_apis_for`.
 On failure: A VersionError.
@@ -26,6 +26,7 @@ with private_apis_for("interpreting kernels"):
     from triton.runtime import interpreter
 
 _TensorHandle = interpreter.TensorHandle
+_FLOAT8S = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _COMBINERS = {"maximum": np.max, "minimum": np.min, "multiply": np.prod}  # by their names in the prelude
 
 
@@ -49,9 +50,16 @@ def _repaired(function: Any) -> Iterator[None]:
     cast, binary_op, dot = builder.cast_impl, builder.binary_op, builder.create_dot
     reduce = interpreter.ReduceOps.apply_impl
 
-    def cast_with_bfloat16(source: Any, kind: Any) -> Any:
+    def cast_narrow_floats(source: Any, kind: Any) -> Any:
         if source.dtype.scalar == tl.bfloat16:
             source = _TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        if source.dtype.scalar.name in _FLOAT8S:
+            exact = torch.tensor(source.data, device="cpu").view(_FLOAT8S[source.dtype.scalar.name]).float()
+            source = _TensorHandle(exact.numpy(), tl.float32)
+        if eight := _FLOAT8S.get(kind.scalar.name):
+            most = torch.finfo(eight).max  # the hardware saturates
+            rounded = torch.tensor(source.data.astype(np.float32), device="cpu").clamp(-most, most).to(eight)
+            return _TensorHandle(rounded.view(torch.uint8).numpy(), kind.scalar)
         if kind.scalar != tl.bfloat16:
             return cast(source, kind)
         rounded = torch.tensor(source.data.astype(np.float32), device="cpu").bfloat16()
@@ -62,7 +70,8 @@ def _repaired(function: Any) -> Iterator[None]:
         return _TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     def dot_in_float32(a: Any, b: Any, *rest: Any) -> Any:
-        return dot(cast_with_bfloat16(a, tl.float32), cast_with_bfloat16(b, tl.float32), *rest)
+        kind = tl.float32 if a.dtype.scalar.is_floating() else tl.int32
+        return dot(cast_narrow_floats(a, kind), cast_narrow_floats(b, kind), *rest)
 
     def reduce_with_numpy(self: Any, tensors: Any) -> Any:
         operation = _COMBINERS.get(self.combine_fn.fn.__name__)
@@ -82,7 +91,8 @@ def _repaired(function: Any) -> Iterator[None]:
     patch(triton.JITFunction, "__call__", call)
     patch(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
     patch(interpreter.ReduceOps, "apply_impl", reduce_with_numpy)
-    patch(builder, "cast_impl", cast_with_bfloat16)
+    patch(builder, "cast_impl", cast_narrow_floats)
+    patch(builder, "create_fp_to_fp", lambda source, kind, rounding: cast_narrow_floats(source, kind))
     patch(builder, "binary_op", binary_op_with_booleans)
     patch(builder, "create_dot", dot_in_float32)
     patch(builder, "create_assert", check)

@@ -29,7 +29,7 @@ class InterpreterBackend(DeviceBackend):
     records_graphs = True
 
     def target(self, device: torch.device) -> Target:
-        return Target(device.type, "interpreter")
+        return Target(device.type, "interpreter", fp8=True)
 
     def compile(self, source: Source, variant: Variant, device: torch.device) -> Any:
         return source, variant

@@ -36,7 +36,8 @@ class CudaBackend(DeviceBackend):
             )
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         sizes = card.multi_processor_count, card.shared_memory_per_block_optin, card.L2_cache_size
-        return Target("cuda", card.name, *sizes, dependent_launch=card.major >= 9, scalar_reciprocal=True, tf32=tf32)
+        traits = {"dependent_launch": card.major >= 9, "fp8": (card.major, card.minor) >= (8, 9), "tf32": tf32}
+        return Target("cuda", card.name, *sizes, scalar_reciprocal=True, ptx=True, **traits)
 
     def compile(self, source: Source, variant: Variant, device: torch.device) -> Binary:
         card: Any = torch.cuda.get_device_properties(device)

@@ -34,3 +34,42 @@ def prefetch(pointers):
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], dtype=tl.int32, is_pure=False, pack=1
     )
+
+
+@triton.jit
+def and_xor(bits, mask, flip):
+    """(bits & mask) ^ flip in one instruction. With two constants, the compiler would take two."""
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0x6a;", "=r,r,r,r", [bits, mask, flip], dtype=tl.int32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
+def overflowing(value, overflows, BITS: tl.constexpr, TYPE: tl.constexpr):
+    """The value as an 8-bit float or, where it overflows, its sign and these bits."""
+    bits = value.to(TYPE).to(tl.uint8, bitcast=True)
+    return tl.where(overflows, (bits & 0x80) | BITS, bits).to(tl.uint8).to(TYPE, bitcast=True)
+
+
+@triton.jit
+def load_runs(pointer, offsets, mask, LENGTH: tl.constexpr, MULTIPLE: tl.constexpr):
+    """A tile for each of LENGTH neighbours, in the order of their bit-reversed places. Offsets are MULTIPLEs.
+
+    Loaded flat, every tile of one shape gets one layout, so that nothing moves between threads.
+    """
+    flat = tl.multiple_of(tl.reshape(offsets, [offsets.numel]), MULTIPLE)
+    pointers = pointer + flat[:, None] + tl.arange(0, LENGTH)[None, :]
+    if mask is None:
+        runs = tl.load(pointers)
+    else:
+        runs = tl.load(pointers, tl.reshape(tl.broadcast_to(mask, offsets.shape), [offsets.numel, 1]), 0.0)
+    return _apart(tl.reshape(runs, [offsets.shape[0], offsets.shape[1], LENGTH]))
+
+
+@triton.jit
+def _apart(runs):
+    if runs.shape[2] == 1:
+        return (tl.reshape(runs, [runs.shape[0], runs.shape[1]]),)
+    else:
+        even, odd = tl.split(tl.reshape(runs, [runs.shape[0], runs.shape[1], runs.shape[2] // 2, 2]))
+        return _apart(even) + _apart(odd)

@@ -19,3 +19,5 @@ class Target:
     tf32: bool = False  # float32 products may use TensorFloat-32
     max_unroll: int = 8  # reductions up to this length become straight-line code
     elements_per_program: int = 1024  # in a large pointwise kernel
+    fp8: bool = False  # kernels may convert and multiply float8_e4m3fn and float8_e5m2
+    ptx: bool = False  # kernels may hold inline PTX

@@ -5,18 +5,23 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tag, Tensor, fx
 
 from fxpasses.compat.aot_metadata import written_afterwards
 from fxpasses.compat.joint_graph import is_saved_unchecked, is_sym_node
+from fxpasses.compat.operators import OpOverload
 from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.graphs import nodes
 from fxpasses.graphs.editing import NodeBuilder
 from fxpasses.graphs.nodes import aten, storages, value
 from fxpasses.graphs.views import clone_with_strides
 from fxpasses.ops.cuts import CutSet
+from fxpasses.ops.facts import op_facts
+from fxpasses.ops.tables import REARRANGING
 
 _SAVED_AS = "fxpasses_saved_as"
+_MOST_EXPANDING_OPS = 128
+_PRODUCTS = (aten.mm.default, aten.bmm.default)
 
 
 def copy_overwritten(forward: fx.GraphModule, user_outputs: int) -> None:
@@ -49,10 +54,42 @@ def bases_of(saved: list[fx.Node], joint: fx.Graph, user_outputs: int, cuts: Cut
     # A write to these must be noticed through the very tensor that eager would have saved.
     exposed = storages(value([outputs[:user_outputs], [nodes.written_by(node) for node in joint.nodes]]))
     found: dict[fx.Node, None] = {}
-    for node in saved:
+    for node in (source for each in saved for source in _narrower_sources(each, cuts) or [each]):
         is_movable = isinstance(value(node), Tensor) and not storages(value(node)) & exposed
         found.update(dict.fromkeys(_base_and_sizes(node, cuts) if is_movable else [node]))
     return list(found)
+
+
+def _narrower_sources(saved: fx.Node, cuts: CutSet) -> list[fx.Node] | None:
+    """The inputs that a frozen weight is expanded from, if they are smaller. The backward can expand it again."""
+    sources, seen, stack = [], {saved}, [saved]
+    while stack:
+        node = stack.pop()
+        if node.op == "placeholder" or is_sym_node(node):
+            sources.append(node)
+        elif len(seen) <= _MOST_EXPANDING_OPS and nodes.is_pure(node, cuts) and _only_rearranges(node):
+            stack += [source for source in node.all_input_nodes if source not in seen]
+            seen.update(node.all_input_nodes)
+        else:
+            return None
+    tensors = [fake for fake in value(sources) if isinstance(fake, Tensor)]
+    if not isinstance(expanded := value(saved), Tensor) or not tensors or any(map(is_saved_unchecked, seen)):
+        return None
+    is_packed = any(fake.dtype.itemsize == 1 or not fake.dtype.is_floating_point for fake in tensors)
+    narrow, wide = (sum(fake.numel() * fake.dtype.itemsize for fake in some) for some in (tensors, [expanded]))
+    is_static = type(narrow) is int and type(wide) is int
+    return sources if is_packed and is_static and narrow < wide and _feeds_a_product(saved) else None
+
+
+def _only_rearranges(node: fx.Node) -> bool:
+    """Whether each element of the result comes from a few of the operands'."""
+    if nodes.is_view(node):
+        return True
+    return isinstance(op := node.target, OpOverload) and (Tag.pointwise in op.tags or op_facts(op).name in REARRANGING)
+
+
+def _feeds_a_product(node: fx.Node) -> bool:
+    return any(_feeds_a_product(user) if nodes.is_view(user) else user.target in _PRODUCTS for user in node.users)
 
 
 def _base_and_sizes(node: fx.Node, cuts: CutSet) -> list[fx.Node]:

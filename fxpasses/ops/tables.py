@@ -52,6 +52,17 @@ FUSED_ATTENTION = frozenset(
     f"aten::_scaled_dot_product_{kernel}"
     for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 )
+# With the pointwise ops and the views, those that a packed weight is expanded by.
+REARRANGING = in_aten(
+    "_to_copy clone copy cat stack repeat index _unsafe_index index_select embedding gather arange full empty "
+    "scalar_tensor slice_scatter select_scatter constant_pad_nd __lshift__ __rshift__ __and__ __or__ floor_divide"
+) | {"prims::convert_element_type", "prims::iota"}
+# Those that kernels compute on fp8 tensors. Eager has no arithmetic in those types.
+TAKING_FP8 = in_aten(
+    "_to_copy clone copy copy_ cat constant_pad_nd repeat flip slice_scatter select_scatter where full full_like "
+    "new_full zeros zeros_like new_zeros embedding gather index _unsafe_index index_select index_copy index_copy_ "
+    "index_put index_put_ _scaled_mm"
+) | {"prims::convert_element_type"}
 # Each index along the first dimension of their results is computed from that index of their operands alone.
 ROW_WISE = in_aten("mm addmm bmm baddbmm _int_mm _scaled_mm _weight_int4pack_mm _weight_int8pack_mm convolution")
 ROW_WISE |= FUSED_ATTENTION | {f"{name}_backward" for name in FUSED_ATTENTION}

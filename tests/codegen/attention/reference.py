@@ -28,8 +28,8 @@ def operands(device, dtype, batch, heads, kv_heads, queries, keys, size, value_s
 def assert_as_close(ours, eager, truth, what="result"):
     """Within twice eager's error. A float32 sum in another order may differ by a few units in the last place."""
     assert ours.dtype == eager.dtype and ours.shape == truth.shape
-    error, allowed = ((x.double() - truth).square().mean().sqrt().item() for x in (ours, eager))
-    floor = 4 * torch.finfo(torch.float32).eps * truth.square().mean().sqrt().item()
+    error, allowed = ((x.double() - truth).norm().item() for x in (ours, eager))
+    floor = 4 * torch.finfo(torch.float32).eps * truth.norm().item()
     assert error <= max(2 * allowed, floor), f"{what}: {error:.3g}, and eager's is {allowed:.3g}"
 
 

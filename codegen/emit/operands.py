@@ -1,0 +1,176 @@
+"""Writes a product's operands so that each packed word, scale and zero point is loaded once, and in wide accesses."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence, Set
+from functools import reduce
+from typing import Any
+
+import torch
+
+from fxpasses.codegen.emit import syntax
+from fxpasses.codegen.emit.conversions import QuickFloats
+from fxpasses.codegen.emit.expressions import Expressions
+from fxpasses.codegen.ir.bits import Intervals
+from fxpasses.codegen.ir.buffers import Buffer
+from fxpasses.codegen.ir.factors import factors_of, multiplied, pulled_out, unrounded
+from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, dense_strides, finer_axes, weighted_sum
+from fxpasses.codegen.ir.masks import simplified
+from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
+from fxpasses.codegen.ir.placement import Placement
+from fxpasses.codegen.ir.sizes import ceil_div
+from fxpasses.codegen.ir.steps import Dim, Kernel
+from fxpasses.codegen.ir.values import FALSE, Apply, Dot, Indirect, Load, Substitution, Value, below, cast
+
+_WIDEST_ACCESS = 16  # bytes
+
+
+class Operands(Expressions):
+    def __init__(self, kernel: Kernel, unchanging: Set[Buffer], has_ptx: bool) -> None:
+        super().__init__(kernel, 2, unchanging)
+        self.has_ptx = has_ptx
+        self.digit_ranks: dict[Axis, int] = {}  # of the tile that each belongs to
+        self.tiles: dict[Value, str] = {}
+        self.runs: dict[Load, Sequence[Load]] = {}
+
+    # For the matrix unit
+
+    def without_factor(self, operand: Value, k: Dim) -> tuple[Value, Value | None]:
+        """The operand, and apart from it what is constant within a block of K, such as a group's scale."""
+        if isinstance(operand, Load):
+            return operand, None
+        within = Axis("within", k.block)
+        by_blocks = Substitution({k.axis: self._start(k) + within.index})
+        rest, factor = pulled_out(operand, lambda factor: within not in by_blocks(factor).axes)
+        return rest, factor and by_blocks(factor)
+
+    def tile(self, operand: Value, down: Dim, across: Dim, k: Axis) -> str:
+        """Where an address divides an axis, the tile is made with a dimension for each digit, and then flattened."""
+        if operand not in self.tiles:
+            divided = {axis for node in walk([operand]) if isinstance(node, Div | Mod) for axis in node.axes}
+            if k in divided or not (isinstance(operand, Load) or divided.isdisjoint((down.axis, across.axis))):
+                text = self._by_digits(operand, down, across)
+            else:
+                text = self.spread(self(self._quick(operand)), operand.axes, operand.axes | {down.axis, across.axis})
+            mask = self.mask([k]) if not (isinstance(operand, Load) and k in operand.axes) else ""
+            self.tiles[operand] = f"tl.where({mask}, {text}, {syntax.zero(operand.dtype)})" if mask else text
+        return self.tiles[operand]
+
+    def _quick(self, operand: Value) -> Value:
+        match operand:
+            case Load() | Apply("cast", _, (Load(),)):
+                return operand
+        return cast(QuickFloats(self.has_ptx)(_unchecked(unrounded(operand))), operand.dtype)
+
+    def _start(self, dim: Dim) -> Index:
+        """Where the tile starts along an axis, as a multiple of its block."""
+        number = Axis(f"{dim.axis.name}_block", ceil_div(dim.axis.extent, dim.block))
+        if number not in self.names:
+            start = self.starts[dim.axis]
+            self._loop_axes |= {number} if dim.axis in self._loop_axes else set()
+            self.declare(Dim(number, 1, None), start and f"tl.full([], 0, INDEX) + ({start}) // {dim.block}")
+        return number.index * dim.block
+
+    def _by_digits(self, operand: Value, *dims: Dim) -> str:
+        digits = [Axis(self.fresh("d"), dim.block) for dim in dims]
+        at = {dim.axis: self._start(dim) + digit.index for dim, digit in zip(dims, digits, strict=True)}
+        value = Placement(at, {axis: below(index, axis.extent) for axis, index in at.items()})(operand)
+        while found := finer_axes(digits, walk([value])):
+            old, *parts = found
+            digits[digits.index(old) : digits.index(old) + 1] = parts
+            value = Substitution({old: weighted_sum(parts, dense_strides([part.extent for part in parts]))})(value)
+        for place, digit in enumerate(digits):
+            self.digit_ranks[digit] = len(digits)
+            self.declare(Dim(digit, digit.extent, place), None)
+        whole = f"tl.broadcast_to({self(self._quick(value))}, {self.shape(digits)})"
+        return f"tl.reshape({whole}, {[dim.block for dim in dims]})"
+
+    def rank_of(self, axes: Iterable[Axis]) -> int:
+        return max((self.digit_ranks.get(axis, self.rank) for axis in axes), default=self.rank)
+
+    # For multiplying and adding
+
+    def run_sums(self, dots: Sequence[Dot], runs: Axis, length: int) -> list[Value]:
+        """For each product, the sum over one run along K, in straight-line code with each common factor taken out."""
+        steps = [Substitution({dots[0].axis: runs.index * length + i}) for i in range(length)]
+        simple = Rewriter(simplified)
+        terms = [[[_unchecked(_widened(simple(step(x)), dot)) for x in dot.children] for step in steps] for dot in dots]
+        loads = find(Load, (value for some in terms for term in some for value in term))
+        quick, sums = QuickFloats(self.has_ptx, set(loads)), []
+        for some in terms:
+            factors = [[factor for value in term for factor in factors_of(quick(value))] for term in some]
+            groups: dict[tuple[Value, ...], list[Value]] = defaultdict(list)
+            for i, own in enumerate(factors):
+                common = tuple(factor for factor in own if factor in factors[i ^ 1]) if own != factors[i ^ 1] else ()
+                groups[common].append(multiplied(factor for factor in own if factor not in common))
+            sums.append(reduce(operator.add, (multiplied([*c, _total(parts)]) for c, parts in groups.items())))
+        self.runs = _runs([load for load in find(Load, sums) if runs in load.axes])
+        return sums
+
+    def __call__(self, node: Node) -> str:
+        if isinstance(node, Load) and node in self.runs and node not in self.names:
+            self._load_run(self.runs[node])
+        return super().__call__(node)
+
+    def _load_run(self, loads: Sequence[Load]) -> None:
+        first = loads[0]
+        pointer, index = self.base(first.buffer, first.dtype, first.index)
+        offsets, mask = self(index), self.mask(first.axes, first.mask)
+        multiple = math.gcd(
+            len(loads), *(n if type(n) is int else 1 for n in (index.constant, *dict(index.terms).values()))
+        )
+        if index in self._is_early:
+            self._is_early.add(first.index)
+        self._is_early.update(loads if self._can_be_early(first) else ())
+        self.names.update((load, self.fresh()) for load in loads)
+        bits = (len(loads) - 1).bit_length()
+        order = sorted(range(len(loads)), key=lambda i: f"{i:0{bits}b}"[::-1])
+        offsets = f"tl.broadcast_to({offsets}, {self.shape(first.axes)})"
+        call = f"prelude.load_runs({pointer}, {offsets}, {mask or None}, {len(loads)}, {multiple})"
+        self._lines_for(first).append(f"({', '.join(self.names[loads[i]] for i in order)},) = {call}")
+
+
+def _widened(operand: Value, dot: Dot) -> Value:
+    return unrounded(operand) if dot.dtype.is_floating_point else cast(operand, dot.dtype)
+
+
+def _total(terms: Sequence[Value]) -> Value:
+    return reduce(operator.add, terms)
+
+
+def _unchecked(value: Value) -> Value:
+    """Without the checks of indices that cannot be out of range, such as four bits into a table of sixteen."""
+    intervals = Intervals()
+
+    def drop(node: Node) -> Node:
+        match node:
+            case Apply("where", _, (Apply("lt", _, (left, right)), _, otherwise)):
+                return otherwise if intervals[left][0] >= intervals[right][1] else node
+            case Indirect(index, bound) if (
+                type(bound) is int and 0 <= intervals[index][0] <= intervals[index][1] < bound
+            ):
+                return Indirect(index, bound, FALSE).index
+        return node
+
+    return Rewriter(drop)(value)
+
+
+def _runs(loads: Sequence[Load]) -> dict[Load, Sequence[Load]]:
+    """Each load with the neighbours that it shares an access with."""
+    rows: dict[Any, dict[int, Load]] = defaultdict(dict)
+    for load in loads:
+        if load.dtype != torch.bool and type(load.index.constant) is int:
+            rows[load.buffer, load.dtype, load.index.terms, load.mask][load.index.constant] = load
+    runs: dict[Load, Sequence[Load]] = {}
+    for row in rows.values():
+        for at in sorted(row):
+            if row[at] not in runs:
+                count = _WIDEST_ACCESS // row[at].dtype.itemsize
+                while not all(at + i in row for i in range(count)):
+                    count //= 2
+                run = [row[at + i] for i in range(count)]
+                runs |= dict.fromkeys(run, run)
+    return runs

@@ -1,0 +1,80 @@
+"""Algebra on a product's operand: the roundings that it can do without, and the factors that can leave the sum."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import reduce
+
+import torch
+
+from fxpasses.codegen.ir.bits import Intervals
+from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
+from fxpasses.codegen.ir.values import NARROW_FLOATS, Apply, Const, Load, Value, cast, const, where
+
+_SMOOTH = ("add", "sub", "mul", "div")
+_ONE = const(1, torch.float32)
+
+
+def unrounded(operand: Value) -> Value:
+    """The operand in float32, without the roundings to its own type between the steps of its last sums and products.
+
+    One that a step function reads, or whose source is read again, could be there on purpose, and stays.
+    """
+    intervals = Intervals()
+
+    def without_exact_ones(node: Node) -> Node:
+        match node:
+            case Apply("cast", torch.float32, (Apply("cast", narrow, (source,)) as rounded,)) if (
+                narrow in NARROW_FLOATS
+            ):
+                return source if intervals[rounded][1] < float("inf") else node
+        return node
+
+    value = Rewriter(without_exact_ones)(cast(operand, torch.float32))
+    readers = Counter(child for node in walk([value]) for child in node.children)
+
+    def step(node: Value) -> Value:
+        match node:
+            case Apply("cast", _, (Apply("cast", operand.dtype, (Apply(op) as source,)),)) if op in _SMOOTH:
+                return step(source) if readers[source] == 1 else node
+            case Apply(op, torch.float32, operands) if op in _SMOOTH and readers[node] <= 1:
+                return node.rebuild(*map(step, operands))
+        return node
+
+    return step(value)
+
+
+def factors_of(value: Value) -> list[Value]:
+    match value:
+        case Apply("mul", _, (left, right)) if left is not right:
+            return factors_of(left) + factors_of(right)
+        case Apply("div", _, (left, right)) if left is not _ONE:
+            return [*factors_of(left), 1 / right]
+        case Apply("where", _, (test, inner, Const(0))):
+            return [where(test, factor, 0) for factor in factors_of(inner)]
+    return [value]
+
+
+def multiplied(factors: Iterable[Value]) -> Value:
+    return reduce(operator.mul, list(factors) or [_ONE])
+
+
+def pulled_out(operand: Value, is_constant: Callable[[Value], bool]) -> tuple[Value, Value | None]:
+    """The operand without its constant factors, and their product, if it has any and the rest fits its type."""
+    factors = factors_of(unrounded(operand))
+    outside = [factor for factor in factors if is_constant(factor)]
+    inside = [factor for factor in factors if factor not in outside]
+    if not outside or not inside or (operand.dtype == torch.float16 and not _fits_float16(multiplied(inside))):
+        return operand, None
+    return cast(multiplied(inside), operand.dtype), multiplied(outside)
+
+
+def _fits_float16(value: Value) -> bool:
+    if max(map(abs, Intervals()[value])) < torch.finfo(torch.float16).max:
+        return True
+    is_one_factor = len(factors_of(value)) == 1
+    return is_one_factor and all(
+        load.dtype.itemsize == 1 or load.dtype == torch.float16 for load in find(Load, [value])
+    )

@@ -1,0 +1,151 @@
+"""Gives a product the formula of an operand that would otherwise be expanded, converted or gathered in memory first.
+
+No format is known here. An index that is divided has digits, and a digit that no address needs counts within a word.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fxpasses.codegen.ir.index import Axis, Index, constant, dense_strides, finer_axes, unflatten, weighted_sum
+from fxpasses.codegen.ir.masks import simplified
+from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
+from fxpasses.codegen.ir.program import LoweredStep, Program
+from fxpasses.codegen.ir.sizes import hint, product
+from fxpasses.codegen.ir.steps import Kernel, Operand, Product
+from fxpasses.codegen.ir.values import Apply, Below, Load, Substitution, Value, below, where
+from fxpasses.codegen.lower.stored import Definitions
+
+_MOST_KERNELS, _MOST_NODES, _MOST_DEPTH = 48, 400, 64
+_MOST_IN_A_WORD = 32
+
+
+def find_operands(program: Program[LoweredStep]) -> Program[LoweredStep]:
+    definitions = Definitions(program.steps)
+
+    def with_formula(now: int, step: LoweredStep) -> LoweredStep:
+        if not isinstance(step, Product) or not step.a.dtype.is_floating_point:
+            return step
+        larger_first = "ab" if hint(step.a.numel) > hint(step.b.numel) else "ba"
+        found = (_operand(definitions, now, step, name, name == larger_first[0]) for name in larger_first)
+        return replace(step, formula=next(filter(None, found), None))
+
+    return program.with_steps(itertools.starmap(with_formula, enumerate(program.steps)))
+
+
+def _operand(definitions: Definitions, now: int, step: Product, name: str, is_larger: bool) -> Operand | None:
+    view = step.a if name == "a" else step.b
+    sizes = view.sizes if name == "a" else (view.sizes[0], view.sizes[2], view.sizes[1])
+    axes = b, s, k = Axis("batch", sizes[0]), Axis("side", sizes[1]), Axis("k", sizes[2])
+    at = [constant(0) if axis.extent == 1 else axis.index for axis in ((b, s, k) if name == "a" else (b, k, s))]
+    stored, taken = view.load(at), set()
+
+    def is_wanted(kernel: Kernel) -> bool:
+        taken.add(kernel)
+        return kernel.row is None and len(taken) <= _MOST_KERNELS and kernel.stores[0].value.depth <= _MOST_DEPTH
+
+    if (kernel := definitions.kernel(stored, now)) is None or kernel.row or not {s, k} <= stored.axes:
+        return None
+    if not _could_pay(definitions, kernel, now):
+        return None
+    value = definitions.inlined(stored, now, is_wanted)
+    if _is_too_large(value):
+        return None
+    value, digits = _in_digits(Rewriter(simplified)(value), axes)
+    value = _Unpacking([*digits[s], *digits[k]])(value)
+    loads = find(Load, [value])
+
+    def size(load: Load) -> int:
+        return min(hint(product(axis.extent for axis in load.axes)), hint(load.buffer.numel)) * load.dtype.itemsize
+
+    whole = [load for load in loads if all(not load.axes.isdisjoint(digits[axis]) for axis in (s, k))]
+    if not whole or _is_too_large(value):
+        return None
+    main, nbytes = max(whole, key=size), hint(product(axis.extent for axis in stored.axes)) * view.dtype.itemsize
+    unit = next((atom for atom, stride in main.index.terms if stride == 1), None)
+    is_narrow = size(main) < nbytes and sum(map(size, loads)) < 2 * nbytes
+    is_only_for_products = view.buffer.role == "scratch" and all(
+        isinstance(definitions.steps[i], Product) for i in definitions.readers[view.buffer]
+    )
+    is_given = unit is not None and all(load.buffer.role == "input" for load in whole)
+    if not (is_narrow or (is_larger and is_given and is_only_for_products)):
+        return None
+
+    packed = [d for d in digits[k] if d not in main.axes and type(d.extent) is int and d.extent <= _MOST_IN_A_WORD]
+    steps = [*(digit for digit in digits[k] if digit not in packed), *packed]
+    places = {digit: index for axis in (b, s) for digit, index in _digits_of(axis, digits[axis]).items()}
+    back = Substitution(places | _digits_of(k, steps))
+    order = back(weighted_sum(digits[k], dense_strides([digit.extent for digit in digits[k]])))
+    bits = 8 * sum(size(load) for load in whole if 8 * size(load) > size(main)) * view.dtype.itemsize / nbytes
+    is_along_k = unit in steps and steps.index(unit) == len(steps) - len(packed) - 1
+    run = 16 // main.dtype.itemsize * math.prod(digit.extent for digit in packed) if is_along_k else 0
+    return Operand(name, axes, back(value), order, bits, run)
+
+
+def _could_pay(definitions: Definitions, kernel: Kernel, now: int) -> bool:
+    """A quick refusal of the usual operand: activations, computed from others of their size by a product or a norm."""
+    nbytes = hint(kernel.stores[0].buffer.nbytes)
+    for buffer in kernel.reads:
+        source = definitions.writer(buffer, now)
+        is_formula = isinstance(source, Kernel) and source.row is None
+        if buffer.role != "input" and not is_formula and hint(buffer.nbytes) >= nbytes:
+            return False
+    return True
+
+
+def _is_too_large(value: Value) -> bool:
+    return value.depth > _MOST_DEPTH or next(itertools.islice(walk([value]), _MOST_NODES, None), None) is not None
+
+
+def _digits_of(axis: Axis, digits: Sequence[Axis]) -> dict[Axis, Index]:
+    return dict(zip(digits, unflatten(axis.index, [digit.extent for digit in digits]), strict=True))
+
+
+def _in_digits(value: Value, axes: Sequence[Axis]) -> tuple[Value, dict[Axis, list[Axis]]]:
+    """Splits the axes wherever an index divides them, or a concatenation of equal parts does."""
+    digits = {axis: [axis] for axis in axes}
+    while True:
+        every, nodes = [digit for some in digits.values() for digit in some], list(walk([value]))
+        found = finer_axes(every, nodes) or next(filter(None, (_at_seams(digit, nodes) for digit in every)), None)
+        if found is None:
+            return value, digits
+        old, outer, inner = found
+        value = Rewriter(simplified)(Substitution({old: outer.index * inner.extent + inner.index})(value))
+        digits = {
+            axis: [d for e in some for d in ((outer, inner) if e is old else (e,))] for axis, some in digits.items()
+        }
+
+
+def _at_seams(axis: Axis, nodes: Sequence[Node]) -> tuple[Axis, Axis, Axis] | None:
+    seams = [axis.extent, *(node.bound for node in nodes if isinstance(node, Below) and node.index is axis.index)]
+    step = math.gcd(*seams) if all(type(seam) is int for seam in seams) else 1
+    if step == 1 or not 1 < axis.extent // step <= _MOST_IN_A_WORD:
+        return None
+    return axis, Axis(axis.name + "o", axis.extent // step), Axis(axis.name + "i", step)
+
+
+class _Unpacking(Rewriter):
+    """Takes a selection by one digit case by case, so that the cases' masked loads of one word become one load."""
+
+    def __init__(self, digits: Sequence[Axis]) -> None:
+        super().__init__()
+        self.digits = {d.index: d for d in digits if type(d.extent) is int and d.extent <= _MOST_IN_A_WORD}
+
+    def visit(self, node: Node) -> Node:
+        tests = find(Below, node.args[:1]) if isinstance(node, Apply) and node.op == "where" else []
+        for digit in (self.digits[test.index] for test in tests if test.index in self.digits):
+            cases = [Rewriter(simplified)(Substitution({digit: constant(i)})(node)) for i in range(digit.extent)]
+            if len(find(Load, cases)) < sum(len(find(Load, [case])) for case in cases):
+                return _selected(digit, list(map(self, cases)), 0)
+        return super().visit(node)
+
+
+def _selected(digit: Axis, cases: Sequence[Value], first: int) -> Value:
+    if len(cases) == 1:
+        return cases[0]
+    half = len(cases) // 2
+    lower, upper = _selected(digit, cases[:half], first), _selected(digit, cases[half:], first + half)
+    return where(below(digit.index, first + half), lower, upper)

@@ -1,0 +1,76 @@
+"""The built-in heuristics for a product whose operand is a formula. The limits were fitted on an H100.
+
+Unpacking costs instructions and not bytes, so these want several programs on each processor where others want one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from fxpasses.codegen.ir.sizes import power_of_two
+from fxpasses.codegen.templates.problem import Problem
+from fxpasses.executable.target import Target
+
+Candidates = Iterator[dict[str, int]]
+
+
+def _sides(p: Problem) -> tuple[int, int]:
+    """The formula's own rows or columns, and those of the other operand, which each of its elements is used for."""
+    return (p.m, p.n) if p.formula == "a" else (p.n, p.m)
+
+
+def is_worth_fusing(p: Problem) -> bool:
+    """Each tile of uses computes the formula again. Past a few, storing it once for the library is quicker."""
+    if p.dtype == torch.float32 and not p.tf32:
+        return _sides(p)[1] <= 32
+    return _sides(p)[1] <= (256 if p.bits < 8 * p.dtype.itemsize else 64)
+
+
+def ranking(p: Problem, target: Target) -> list[str]:
+    first = "matvec" if _sides(p)[1] == 1 and p.run else "decompose_k" if _split(p, target) > 1 else "tiled"
+    return list(dict.fromkeys([first, "tiled", "decompose_k", "matvec", "aten"]))
+
+
+def _tile(p: Problem) -> tuple[int, int]:
+    own, uses = _sides(p)
+    return power_of_two(own, 16, 64), power_of_two(uses, 16, 128)
+
+
+def _split(p: Problem, target: Target) -> int:
+    (own, uses), (rows, columns) = _sides(p), _tile(p)
+    programs = p.batch * -(-max(own, p.columns * (p.formula == "b")) // rows) * -(-uses // columns)
+    most = max(min((4 if uses <= 32 else 2) * target.processors // programs, p.k // 512, 16), 1)
+    return next((split for split in range(most, most // 2, -1) if p.k % (split * 128) == 0), most)
+
+
+def _tiles(p: Problem, split: int) -> Candidates:
+    """The formula is on the left, where the matrix unit takes it from registers."""
+    rows, columns = _tile(p)
+    for most, stages in ((128, 4), (64, 3), (32, 2)):
+        block_k = power_of_two(-(-p.k // split), 32, most)
+        tile = {"block_m": rows, "block_n": columns, "block_k": block_k, "stages": stages}
+        yield tile | {"swap": int(p.formula == "b"), "prefetch": 1024}
+
+
+def matvec(p: Problem, target: Target) -> Candidates:
+    if _sides(p)[1] > 1 or not p.run:
+        return
+    run = 1 if "k" in p.symbolic else next(n for n in (64, 32, 16, 8, 4, 2, 1) if n <= p.run and p.k % n == 0)
+    block_k = power_of_two(p.k, run, 128 * run)
+    for rows in (8, 4):
+        yield {"block_n": rows, "block_k": block_k, "run": run, "swap": int(p.formula == "a"), "prefetch": block_k}
+
+
+def tiled(p: Problem, target: Target) -> Candidates:
+    return _tiles(p, 1)
+
+
+def decompose_k(p: Problem, target: Target) -> Candidates:
+    best = _split(p, target)
+    for k_split in dict.fromkeys(max(split, 2) for split in (best, best // 2, 2 * best)):
+        yield from ({"k_split": k_split, **tile} for tile in _tiles(p, k_split))
+
+
+HEURISTICS = {"decompose_k": decompose_k, "matvec": matvec, "tiled": tiled}

@@ -1,0 +1,234 @@
+"""Products that compute an operand as they go: narrow, packed, converted and gathered weights."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fxpasses
+from benchmarks.formats import FORMATS, Format
+from fxpasses.codegen.lower import decompositions
+from fxpasses.codegen.pipeline import lowered, tuned
+from fxpasses.codegen.templates import Selector
+from tests.codegen.attention.reference import assert_as_close, templates
+from tests.comparing import same
+
+H100 = fxpasses.Target("cuda", "H100")
+ROUGH = {"rtol": 3e-2, "atol": 3e-2}
+
+
+def widened(tensors):
+    return [x.double() if x.is_floating_point() and x.itemsize > 1 else x for x in tensors]
+
+
+def assert_fused(report):
+    """A kernel that stored the weight would be one more."""
+    assert not report.library_calls and all("bits" in product.product for product in report.products)
+    assert len(report.kernels) == 1 + ("decompose_k" in templates(report))
+
+
+def check(target, fn, inputs, **options):
+    compiled = target.compile(fn, fullgraph=True, dynamic=False, options=options)
+    for _ in range(3 if target.name == "cuda" else 1):
+        assert_as_close(compiled(*inputs), fn(*inputs), fn(*widened(inputs)))
+    assert_fused(report := target.explain(fn, dynamic=False, options=options)(*inputs))
+    return report
+
+
+def linear(form):
+    return lambda x, *weight: F.linear(x, form.expand(*weight))
+
+
+def arguments(form, rows, outputs, length, dtype, device):
+    return torch.randn(rows, length, device=device).to(dtype), *form.make(outputs, length, dtype, device)
+
+
+def drawn(seed):
+    rng = random.Random(seed)
+    bits = rng.choice([1, 2, 3, 4, 4, 4, 8])
+    word = rng.choice([torch.uint8, torch.int8, torch.int16, torch.int32][2 * (bits == 3) : 4 - (bits == 1)])
+    table = bits < 8 and rng.random() < 0.25
+    form = Format(
+        bits,
+        word,
+        packed_along=int(rng.random() < 0.7),
+        transposed=rng.random() < 0.3,
+        spelling=rng.choice(["stack", "shifts", "cat"]),
+        signed=not table and rng.random() < 0.4,
+        zero_point=rng.choice(["none", "constant", "float"] + ["integer"] * (not table)),
+        table=table,
+    )
+    group = form.per_word * rng.choice([0, 1, 2, 3, 8, 16])
+    length = (group or form.per_word) * rng.randint(1, max(400 // (group or form.per_word), 2)) * 2
+    outputs = rng.randint(17, 90) if form.packed_along else form.per_word * rng.randint(3, 20)
+    sizes = rng.choice([1, 1, 2, 7, 16, 23]), outputs, length
+    dtype = rng.choice([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32])
+    return replace(form, group=group), (*sizes, dtype), rng.choice([None, None, ["decompose_k"]])
+
+
+@pytest.mark.parametrize("seed", [pytest.param(i, marks=[pytest.mark.slow] * (i >= 16)) for i in range(48)])
+def test_drawn_formats(kernel_target, seed):
+    form, sizes, only = drawn(seed)
+    check(kernel_target, linear(form), arguments(form, *sizes, kernel_target.device), templates=only)
+
+
+@pytest.mark.parametrize("rows", [1, 16, 100])
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats_at_real_sizes(cuda_target, name, rows):
+    check(cuda_target, linear(FORMATS[name]), arguments(FORMATS[name], rows, 1000, 4608, torch.bfloat16, "cuda"))
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_words_are_loaded_once_and_scales_leave_the_sum(kernel_target, rows):
+    form = FORMATS["int4"]
+    (kernel,) = check(
+        kernel_target, linear(form), arguments(form, rows, 64, 256, torch.bfloat16, kernel_target.device)
+    ).kernels
+    if rows == 1:  # 32 weights in one access, their 32 factors in four, and one scale
+        assert [kernel.source.count(f"None, {length}, {length})") for length in (16, 8, 1)] == [1, 4, 1]
+    else:
+        assert kernel.source.count("tl.load(") == 3 and "+= tl.dot(" in kernel.source
+
+
+@pytest.mark.parametrize("size", [1e-35, 1e35])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_whole_range_of_activations(kernel_target, rows, size):
+    form = FORMATS["int4"]
+    x, *weight = arguments(form, rows, 16, 128, torch.bfloat16, kernel_target.device)
+    check(kernel_target, linear(form), (x * size, *weight))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_weights_at_an_odd_address(kernel_target, rows):
+    form = FORMATS["int4"]
+    x, words, *rest = arguments(form, rows, 16, 256, torch.bfloat16, kernel_target.device)
+    check(kernel_target, linear(form), (x, F.pad(words.flatten(), (1, 0))[1:].view_as(words), *rest))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_scales_by_block_of_fp8_weights_on_the_left(kernel_target, rows):
+    def fn(x, words, scales):
+        weight = words.to(x.dtype) * scales.repeat_interleave(32, 0).repeat_interleave(32, 1)[:80].to(x.dtype)
+        return (weight @ x.T).relu()
+
+    x, words, scales = (torch.randn(size, device=kernel_target.device) for size in ((rows, 96), (80, 96), (3, 3)))
+    check(kernel_target, fn, (x.half(), words.to(torch.float8_e5m2), scales))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_rounding_that_is_meant_stays(kernel_target, rows):
+    def fn(x, words, scales):
+        exact = words * scales
+        return x @ (exact - exact.bfloat16().float()).bfloat16().T * 256, x @ (exact.bfloat16() / 3).round().T
+
+    x, scales = (
+        torch.randn(rows, 64, device=kernel_target.device).bfloat16(),
+        torch.rand(32, 1, device=kernel_target.device),
+    )
+    inputs = x, torch.randint(-128, 128, (32, 64), dtype=torch.int8, device=x.device), scales
+    same(kernel_target.compile(fn)(*inputs), fn(*inputs), rtol=2e-2, atol=0.5)
+
+
+def chosen_experts(x, weights, scales, chosen):
+    return torch.einsum("ti,teoi->teo", x, weights[chosen].to(x.dtype) * scales[chosen])
+
+
+def adapter_of_each_row(x, weights, scales, chosen):
+    return torch.bmm(x[:, None], weights[chosen[:, 0]].to(x.dtype).mT)
+
+
+@pytest.mark.parametrize("fn", [chosen_experts, adapter_of_each_row])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+def test_gathered_weights(kernel_target, fn, dtype):
+    device = kernel_target.device
+    x, weights, scales = (torch.randn(size, device=device).bfloat16() for size in ((3, 96), (5, 24, 96), (5, 24, 1)))
+    inputs = [x, (weights * 9).to(dtype), scales, torch.tensor([[4, 0], [1, -1], [2, 2]], device=device)]
+    check(kernel_target, fn, inputs)
+    if device == "cpu":
+        with pytest.raises(IndexError):
+            kernel_target.compile(fn)(*inputs[:3], inputs[3] + 1)
+
+
+def test_a_table_that_is_too_short_is_an_error():
+    form = FORMATS["nf4"]
+    *others, table = arguments(form, 1, 16, 64, torch.bfloat16, "cpu")
+    with pytest.raises(IndexError):
+        torch.compile(linear(form), backend="fxpasses", options={"interpret": True})(*others, table[:15])
+
+
+def test_weights_that_change_after_they_are_expanded(kernel_target):
+    def fn(x, words):
+        weight = words.to(x.dtype)
+        words.add_(1)
+        return x @ weight.T, x @ words.to(x.dtype).T
+
+    x = torch.randn(2, 32, device=kernel_target.device)
+    words = torch.randint(-9, 9, (24, 32), dtype=torch.int8, device=x.device)
+    same(kernel_target.compile(fn)(x, words.clone()), fn(x, words.clone()), **ROUGH)
+
+
+class Layers(nn.Module):
+    def __init__(self, form, device, width=128, depth=3):
+        super().__init__()
+        self.form, self.weights = form, [form.make(width, width, torch.bfloat16, device) for _ in range(depth)]
+        self.adapter = nn.Parameter(torch.randn(width, device=device).bfloat16())
+        for tensor in (tensor for weight in self.weights for tensor in weight):
+            torch._dynamo.mark_static_address(tensor)
+
+    def forward(self, x):
+        for weight in self.weights:
+            x = F.linear(x * self.adapter, self.form.expand(*weight)).tanh()
+        return x
+
+
+def test_many_rows_expand_each_weight_in_turn_into_one_buffer():
+    form = FORMATS["int4"]
+    weights = [tensor for _ in range(4) for tensor in form.make(1024, 1024, torch.bfloat16, "cpu")[:2]]
+
+    def layers(x, *weights):
+        for words, scales in zip(weights[::2], weights[1::2]):
+            x = F.linear(x, form.expand(words, scales, None, None))
+        return x
+
+    graph = make_fx(layers, decompositions(), "fake")(torch.empty(4096, 1024).bfloat16(), *weights).graph
+    graph.eliminate_dead_code()
+    plan = tuned(lowered(graph, H100), Selector(H100)).plan
+    assert [step in plan.launches for step in plan.steps] == [True, False] * 4, "so the arena gives them one place"
+
+
+@pytest.mark.parametrize("name", ["int4", "nf4", "int8"])
+def test_the_backward_through_a_frozen_weight_expands_nothing(kernel_target, name):
+    model = Layers(FORMATS[name], kernel_target.device, depth=2)
+    x = torch.randn(4, 128, device=kernel_target.device).bfloat16() / 4
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        result = kernel_target.compile(model)(x)
+    assert not any(tensor.numel() == 128 * 128 and tensor.dtype == torch.bfloat16 for tensor in saved)
+    same(*(torch.autograd.grad(y.sum(), model.adapter) for y in (result, model(x))), rtol=0.1, atol=0.1)
+    products = kernel_target.explain(model)(x).products
+    assert len(products) >= 2 and all("bits" in product.product for product in products)
+
+
+def test_a_range_of_rows_crosses_from_fusing_to_expanding(kernel_target):
+    model = Layers(FORMATS["int4"], kernel_target.device, depth=1).requires_grad_(False)
+    compiled = kernel_target.compile(model)
+    for rows in (3, 300, 20):
+        x = torch.randn(rows, 128, device=kernel_target.device).bfloat16()
+        torch._dynamo.mark_dynamic(x, 0)
+        same(compiled(x), model(x), **ROUGH)
+
+
+@pytest.mark.filterwarnings("error::fxpasses.FxpassesWarning")
+@pytest.mark.parametrize("name", ["int4_zeros", "nf4"])
+def test_tuning_fills_the_table(kernel_target, tmp_path, name):
+    form, path = FORMATS[name], tmp_path / "table.json"
+    inputs = arguments(form, 1, 16, 128, torch.bfloat16, kernel_target.device)
+    explain = kernel_target.explain(linear(form), options={"lookup_table": path, "autotune": True})
+    (product,) = explain(*inputs).products
+    (entries,) = json.loads(path.read_text())["cards"].values()
+    assert product.origin == "autotune" and "b_bits=4/32" in next(iter(entries))
