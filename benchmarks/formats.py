@@ -36,6 +36,8 @@ class Format:
         scales = (torch.rand(groups, device=device) + 0.5) / (1 << self.bits)
         zeros = torch.randint(min(1 << self.bits, 128), groups, dtype=torch.int8, device=device)
         zeros = zeros if self.zero_point == "integer" else (zeros + 0.25).to(dtype)
+        if self.transposed:
+            scales, zeros = (x.transpose(0, 1).contiguous().transpose(0, 1) for x in (scales, zeros))
         return words, scales.to(dtype), zeros, torch.randn(1 << self.bits, device=device).to(dtype)
 
     @property

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from fxpasses.codegen.emit import syntax
+from fxpasses.codegen.emit.conversions import QuickFloats
 from fxpasses.codegen.emit.expressions import Expressions, fits
 from fxpasses.codegen.emit.loops import write_loops
 from fxpasses.codegen.emit.operands import Operands
 from fxpasses.codegen.emit.products import write_products
 from fxpasses.codegen.ir.buffers import Buffer
+from fxpasses.codegen.ir.factors import without_exact_roundings
 from fxpasses.codegen.ir.index import Axis
 from fxpasses.codegen.ir.node import find, walk
-from fxpasses.codegen.ir.sizes import hint, power_of_two
+from fxpasses.codegen.ir.sizes import hint, normal, power_of_two
 from fxpasses.codegen.ir.steps import Dim, Store, Tiled
 from fxpasses.codegen.ir.values import (
     COMBINE,
+    FLOAT8S,
+    INTEGERS,
+    TRUE,
     Apply,
     Load,
     Reduce,
@@ -51,6 +58,9 @@ def write_body(tiled: Tiled, unchanging: Set[Buffer], target: Target) -> Body:
 
 
 def _write_plain(tiled: Tiled, unchanging: Set[Buffer], has_ptx: bool) -> Expressions:
+    kernel = tiled.kernel
+    if not (kernel.dots or kernel.row) and any(load.dtype in (*INTEGERS[:4], *FLOAT8S) for load in kernel.loads):
+        tiled = replace(tiled, kernel=kernel.map(without_exact_roundings()).map(QuickFloats(has_ptx)))
     writer = _BodyWriter(tiled, unchanging, has_ptx)
     if tiled.kernel.shares:
         writer.write_in_turns()
@@ -214,8 +224,10 @@ class _BodyWriter:
 
     def store_all(self, stores: Sequence[Store], axes: Set[Axis]) -> None:
         out, lines = self.out, []
-        for store in stores:
-            if store.shares:
+        for store, *neighbours in self.side_by_side(stores):
+            if neighbours:
+                lines.append(self.interleaved([store, *neighbours]))
+            elif store.shares:
                 value, mask = out(store.value), out.mask(axes)
                 lines.append(f"{self.running_sums[store]} += {f'tl.where({mask}, {value}, 0)' if mask else value}")
             else:
@@ -225,6 +237,30 @@ class _BodyWriter:
             out.statement("tl.debug_barrier()")
         for line in lines:
             out.statement(line)
+
+    def side_by_side(self, stores: Sequence[Store]) -> list[list[Store]]:
+        """The stores one by one or, if they take turns along one run of memory as an unpacked word's do, as one."""
+        if self.out.rank == len(self.tiled.dims) == 1 < (count := len(stores)) == power_of_two(count):
+            first, x = stores[0], self.tiled.dims[0]
+            alike = [replace(first, index=first.index + i, value=store.value) for i, store in enumerate(stores)]
+            is_plain = (
+                first.mask is TRUE
+                and not first.accumulate
+                and all(s.value.dtype == first.value.dtype != torch.bool for s in stores)
+            )
+            if is_plain and alike == list(stores) and first.index.terms == ((x.axis, count),):
+                return [alike]
+        return [[store] for store in stores]
+
+    def interleaved(self, stores: Sequence[Store]) -> str:
+        out, (x,), first = self.out, self.tiled.dims, stores[0]
+        fine, start = Axis("fine", normal(x.axis.extent * len(stores))), out.starts[x.axis]
+        out.declare(Dim(fine, x.block * len(stores), 0), start and f"{start} * {len(stores)}")
+        tiles = [out.spread(out(store.value), store.value.axes, {x.axis}) for store in stores]
+        while half := len(tiles) // 2:
+            tiles = [f"tl.interleave({a}, {b})" for a, b in zip(tiles[:half], tiles[half:], strict=True)]
+        pointers = out.address(first.buffer, first.value.dtype, fine.index + first.index.constant)
+        return f"tl.store({', '.join(filter(None, [pointers, tiles[0], out.mask([fine])]))})"
 
 
 def _in_passes(reductions: Sequence[Reduce]) -> Iterator[list[Reduce]]:

@@ -7,10 +7,27 @@ from collections.abc import Set
 import torch
 
 from fxpasses.codegen.ir.bits import Field, Intervals, field_of
+from fxpasses.codegen.ir.index import Index
 from fxpasses.codegen.ir.node import Node, Rewriter
 from fxpasses.codegen.ir.sizes import quotient
-from fxpasses.codegen.ir.values import INTEGERS, Apply, Const, Load, Value, apply, cast
+from fxpasses.codegen.ir.values import (
+    FALSE,
+    INTEGERS,
+    TRUE,
+    Apply,
+    Below,
+    Const,
+    Indirect,
+    Load,
+    Value,
+    apply,
+    cast,
+    const,
+    indirect,
+    where,
+)
 
+_WARP = 32
 _MANTISSA = 23
 _UNIT_EXPONENT = 150  # that of the floats whose last bit counts 1
 
@@ -23,9 +40,35 @@ class QuickFloats(Rewriter):
         self.has_ptx, self.whole, self.intervals = has_ptx, whole, Intervals()
 
     def visit(self, node: Node) -> Node:
-        number, offset = _shifted(node, self.intervals) if _is_float(node) else (None, 0)
-        if number is None or max(map(abs, self.intervals[number])) >= 1 << 21:
+        if not isinstance(node, Value) or node.dtype != torch.float32:
             return super().visit(node)
+        number, offset = _shifted(node, self.intervals)
+        if number is not None and max(map(abs, self.intervals[number])) < 1 << 21:
+            return self._of_integer(number, offset)
+        return (self.has_ptx and self._looked_up(node)) or super().visit(node)
+
+    def _looked_up(self, value: Value) -> Value | None:
+        """Each thread of a warp holds one entry of a small table, and hands it to those that ask."""
+        load = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
+        match load:
+            case Load(index=Index(first, ((Indirect(number, int(size), checked), stride),))) if size <= _WARP:
+                if checked is FALSE and 0 <= self.intervals[number][0] <= self.intervals[number][1] < size:
+                    own = indirect(apply("lane", const(0, torch.int32)), size, FALSE) * stride + first
+                    entry = cast(Load(load.buffer, load.dtype, own, TRUE), torch.float32)
+                    asked = Apply("from_lane", torch.float32, (entry, cast(self(number), torch.int32)))
+                    return where(self(load.mask), asked, 0)
+        return None
+
+    def _of_integer(self, number: Value, offset: int) -> Value:
+        if isinstance(number, Apply) and number.op == "where" and isinstance(test := number.args[0], Below):
+            return where(test, *(self._of_integer(case, offset) for case in number.args[1:]))
+        if (
+            isinstance(number, Apply)
+            and number.op == "cast"
+            and self.intervals[number] == self.intervals[number.args[0]]
+        ):
+            if number.args[0].dtype in INTEGERS:
+                return self._of_integer(number.args[0], offset)
         if (field := field_of(number)) and field.width <= 16:
             return self._of_field(field, offset)
         middle = 3 << (_MANTISSA - 1)
@@ -58,10 +101,6 @@ class QuickFloats(Rewriter):
         for i, other in enumerate(others, 1):
             word = word | apply("shl", other, i * bits)
         return word, field.offset + place * bits
-
-
-def _is_float(node: Node) -> bool:
-    return isinstance(node, Value) and node.dtype == torch.float32
 
 
 def _shifted(node: Node, intervals: Intervals) -> tuple[Value | None, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence, Set
 from functools import reduce
 from typing import Any
@@ -35,12 +35,13 @@ class Operands(Expressions):
         self.digit_ranks: dict[Axis, int] = {}  # of the tile that each belongs to
         self.tiles: dict[Value, str] = {}
         self.runs: dict[Load, Sequence[Load]] = {}
+        self.across_threads: list[Axis] = []  # the tile's axes, if neighbouring threads take neighbouring outputs
 
     # For the matrix unit
 
     def without_factor(self, operand: Value, k: Dim) -> tuple[Value, Value | None]:
         """The operand, and apart from it what is constant within a block of K, such as a group's scale."""
-        if isinstance(operand, Load):
+        if isinstance(operand, Load) or operand.dtype.itemsize == 1:
             return operand, None
         within = Axis("within", k.block)
         by_blocks = Substitution({k.axis: self._start(k) + within.index})
@@ -51,7 +52,7 @@ class Operands(Expressions):
         """Where an address divides an axis, the tile is made with a dimension for each digit, and then flattened."""
         if operand not in self.tiles:
             divided = {axis for node in walk([operand]) if isinstance(node, Div | Mod) for axis in node.axes}
-            if k in divided or not (isinstance(operand, Load) or divided.isdisjoint((down.axis, across.axis))):
+            if not (_is_plain(operand) or divided.isdisjoint((down.axis, across.axis))):
                 text = self._by_digits(operand, down, across)
             else:
                 text = self.spread(self(self._quick(operand)), operand.axes, operand.axes | {down.axis, across.axis})
@@ -60,9 +61,8 @@ class Operands(Expressions):
         return self.tiles[operand]
 
     def _quick(self, operand: Value) -> Value:
-        match operand:
-            case Load() | Apply("cast", _, (Load(),)):
-                return operand
+        if _is_plain(operand) or operand.dtype.itemsize == 1:
+            return operand
         return cast(QuickFloats(self.has_ptx)(_unchecked(unrounded(operand))), operand.dtype)
 
     def _start(self, dim: Dim) -> Index:
@@ -93,21 +93,25 @@ class Operands(Expressions):
 
     # For multiplying and adding
 
-    def run_sums(self, dots: Sequence[Dot], runs: Axis, length: int) -> list[Value]:
+    def run_sums(self, dots: Sequence[Dot], side: Axis, runs: Axis, length: int) -> list[Value]:
         """For each product, the sum over one run along K, in straight-line code with each common factor taken out."""
         steps = [Substitution({dots[0].axis: runs.index * length + i}) for i in range(length)]
         simple = Rewriter(simplified)
-        terms = [[[_unchecked(_widened(simple(step(x)), dot)) for x in dot.children] for step in steps] for dot in dots]
+        terms = [[[_unchecked(widened(simple(step(x)), dot)) for x in dot.children] for step in steps] for dot in dots]
         loads = find(Load, (value for some in terms for term in some for value in term))
         quick, sums = QuickFloats(self.has_ptx, set(loads)), []
         for some in terms:
             factors = [[factor for value in term for factor in factors_of(quick(value))] for term in some]
             groups: dict[tuple[Value, ...], list[Value]] = defaultdict(list)
-            for i, own in enumerate(factors):
-                common = tuple(factor for factor in own if factor in factors[i ^ 1]) if own != factors[i ^ 1] else ()
+            uses = Counter(factor for own in factors for factor in set(own))
+            for own in factors:
+                common = tuple(factor for factor in own if uses[factor] > 1)
                 groups[common].append(multiplied(factor for factor in own if factor not in common))
             sums.append(reduce(operator.add, (multiplied([*c, _total(parts)]) for c, parts in groups.items())))
         self.runs = _runs([load for load in find(Load, sums) if runs in load.axes])
+        words = [load for load in self.runs if {side, runs} <= load.axes and not load.dtype.is_floating_point]
+        if words and all(load.index.stride(side) == 1 for load in words):
+            self.across_threads = [side, runs]
         return sums
 
     def __call__(self, node: Node) -> str:
@@ -128,12 +132,16 @@ class Operands(Expressions):
         self.names.update((load, self.fresh()) for load in loads)
         bits = (len(loads) - 1).bit_length()
         order = sorted(range(len(loads)), key=lambda i: f"{i:0{bits}b}"[::-1])
-        offsets = f"tl.broadcast_to({offsets}, {self.shape(first.axes)})"
-        call = f"prelude.load_runs({pointer}, {offsets}, {mask or None}, {len(loads)}, {multiple})"
+        offsets = f"tl.broadcast_to({offsets}, {self.shape(self.across_threads or first.axes)})"
+        call = f"prelude.load_runs({pointer}, {offsets}, {mask or None}, {len(loads)}, {multiple}{', True' * bool(self.across_threads)})"
         self._lines_for(first).append(f"({', '.join(self.names[loads[i]] for i in order)},) = {call}")
 
 
-def _widened(operand: Value, dot: Dot) -> Value:
+def _is_plain(operand: Value) -> bool:
+    return isinstance(operand, Load) and len(find(Load, [operand])) == 1
+
+
+def widened(operand: Value, dot: Dot) -> Value:
     return unrounded(operand) if dot.dtype.is_floating_point else cast(operand, dot.dtype)
 
 
@@ -149,10 +157,9 @@ def _unchecked(value: Value) -> Value:
         match node:
             case Apply("where", _, (Apply("lt", _, (left, right)), _, otherwise)):
                 return otherwise if intervals[left][0] >= intervals[right][1] else node
-            case Indirect(index, bound) if (
-                type(bound) is int and 0 <= intervals[index][0] <= intervals[index][1] < bound
-            ):
-                return Indirect(index, bound, FALSE).index
+            case Indirect(index, int(bound)) | Index(0, ((Indirect(index, int(bound)), 1),)):
+                is_inside = intervals[index][0] >= 0 and intervals[index][1] < bound
+                return Indirect(index, bound, FALSE).index if is_inside else node
         return node
 
     return Rewriter(drop)(value)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from fxpasses.codegen.emit import syntax
 from fxpasses.codegen.emit.expressions import fits
-from fxpasses.codegen.emit.operands import Operands
+from fxpasses.codegen.emit.operands import Operands, widened
 from fxpasses.codegen.ir.index import Axis, constant
 from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.sizes import power_of_two, quotient
 from fxpasses.codegen.ir.steps import Dim, Tiled
 from fxpasses.codegen.ir.tiling import Tiling
-from fxpasses.codegen.ir.values import Dot, Indirect, Load, Substitution, Value, cast, const
+from fxpasses.codegen.ir.values import Dot, Indirect, Load, Substitution, Value, const
 
 _CACHE_LINE = 128
 _MOST_USES_APART = 32  # with more, scaling a block's result costs as much as scaling its operand
@@ -49,10 +49,10 @@ def _multiply_and_add(out: Operands, dots: Sequence[Dot], tiling: Tiling, dims: 
     out.eviction = "evict_first"
     with out.across(k):
         if tiling.run > 1:
-            terms = [term(total, False) for total in out.run_sums(dots, axis, tiling.run)]
+            terms = [term(total, False) for total in out.run_sums(dots, tall.axis, axis, tiling.run)]
         else:
             terms = [
-                " * ".join(term(cast(x, dot.dtype), isinstance(x, Load)) for x in (dot.left, dot.right)) for dot in dots
+                " * ".join(term(widened(x, dot), isinstance(x, Load)) for x in (dot.left, dot.right)) for dot in dots
             ]
         for acc, text in zip(sums, terms, strict=True):
             out.statement(f"{acc} {'+=' if looped else '='} {text}")

@@ -48,6 +48,8 @@ _OPERATIONS = {
     "or": "{} | {}",
     "xor": "{} ^ {}",
     "and_xor": "prelude.and_xor({}, {}, {})",
+    "lane": "prelude.lane({})",
+    "from_lane": "prelude.from_lane({}, {})",
     "as_float": "{}.to(tl.float32, bitcast=True)",
     "shl": "{} << {}",
     "shr": "{} >> {}",

@@ -11,10 +11,24 @@ import torch
 
 from fxpasses.codegen.ir.bits import Intervals
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
-from fxpasses.codegen.ir.values import NARROW_FLOATS, Apply, Const, Load, Value, cast, const, where
+from fxpasses.codegen.ir.values import FLOAT8S, HALVES, Apply, Const, Load, Value, cast, const, where
 
 _SMOOTH = ("add", "sub", "mul", "div")
 _ONE = const(1, torch.float32)
+
+
+def without_exact_roundings() -> Rewriter:
+    """Drops each trip through a narrow float that changes nothing, as for a small integer."""
+    intervals = Intervals()
+
+    def drop(node: Node) -> Node:
+        match node:
+            case Apply("cast", torch.float32, (Apply("cast", narrow, (source,)) as rounded,)) if narrow in HALVES:
+                is_fp8 = isinstance(source, Apply) and source.op == "cast" and source.args[0].dtype in FLOAT8S
+                return source if is_fp8 or intervals[rounded][1] < float("inf") else node
+        return node
+
+    return Rewriter(drop)
 
 
 def unrounded(operand: Value) -> Value:
@@ -22,17 +36,7 @@ def unrounded(operand: Value) -> Value:
 
     One that a step function reads, or whose source is read again, could be there on purpose, and stays.
     """
-    intervals = Intervals()
-
-    def without_exact_ones(node: Node) -> Node:
-        match node:
-            case Apply("cast", torch.float32, (Apply("cast", narrow, (source,)) as rounded,)) if (
-                narrow in NARROW_FLOATS
-            ):
-                return source if intervals[rounded][1] < float("inf") else node
-        return node
-
-    value = Rewriter(without_exact_ones)(cast(operand, torch.float32))
+    value = without_exact_roundings()(cast(operand, torch.float32))
     readers = Counter(child for node in walk([value]) for child in node.children)
 
     def step(node: Value) -> Value:
@@ -63,7 +67,7 @@ def multiplied(factors: Iterable[Value]) -> Value:
 
 def pulled_out(operand: Value, is_constant: Callable[[Value], bool]) -> tuple[Value, Value | None]:
     """The operand without its constant factors, and their product, if it has any and the rest fits its type."""
-    factors = factors_of(unrounded(operand))
+    factors = factors_of(unrounded(operand)) if operand.dtype.itemsize > 1 else []
     outside = [factor for factor in factors if is_constant(factor)]
     inside = [factor for factor in factors if factor not in outside]
     if not outside or not inside or (operand.dtype == torch.float16 and not _fits_float16(multiplied(inside))):

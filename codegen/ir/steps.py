@@ -161,7 +161,9 @@ class Operand:
     value: Value
     order: Index  # the position along K at each step, so that the numbers of one packed word are neighbours
     bits: float  # loaded for each element, scales aside
-    run: int  # the steps whose bits are 16 bytes in a row, or 0 if neighbours in memory lie along another axis
+    run: int  # the steps whose bits are 16 bytes, or 0 if a thread could load those only in small pieces
+    across: bool  # neighbours in memory do not lie along K
+    ops: tuple[str, ...]
 
     @cached_property
     def loads(self) -> list[Load]:

@@ -14,13 +14,14 @@ from fxpasses.codegen.ir.index import Axis, Index, constant, dense_strides, fine
 from fxpasses.codegen.ir.masks import simplified
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
 from fxpasses.codegen.ir.program import LoweredStep, Program
-from fxpasses.codegen.ir.sizes import hint, product
+from fxpasses.codegen.ir.sizes import hint, product, quotient
 from fxpasses.codegen.ir.steps import Kernel, Operand, Product
 from fxpasses.codegen.ir.values import Apply, Below, Load, Substitution, Value, below, where
 from fxpasses.codegen.lower.stored import Definitions
 
 _MOST_KERNELS, _MOST_NODES, _MOST_DEPTH = 48, 400, 64
 _MOST_IN_A_WORD = 32
+_WIDEST_ACCESS = 16  # bytes
 
 
 def find_operands(program: Program[LoweredStep]) -> Program[LoweredStep]:
@@ -41,10 +42,11 @@ def _operand(definitions: Definitions, now: int, step: Product, name: str, is_la
     sizes = view.sizes if name == "a" else (view.sizes[0], view.sizes[2], view.sizes[1])
     axes = b, s, k = Axis("batch", sizes[0]), Axis("side", sizes[1]), Axis("k", sizes[2])
     at = [constant(0) if axis.extent == 1 else axis.index for axis in ((b, s, k) if name == "a" else (b, k, s))]
-    stored, taken = view.load(at), set()
+    stored = view.load(at)
+    taken: dict[Kernel, None] = {}
 
     def is_wanted(kernel: Kernel) -> bool:
-        taken.add(kernel)
+        taken[kernel] = None
         return kernel.row is None and len(taken) <= _MOST_KERNELS and kernel.stores[0].value.depth <= _MOST_DEPTH
 
     if (kernel := definitions.kernel(stored, now)) is None or kernel.row or not {s, k} <= stored.axes:
@@ -76,13 +78,22 @@ def _operand(definitions: Definitions, now: int, step: Product, name: str, is_la
 
     packed = [d for d in digits[k] if d not in main.axes and type(d.extent) is int and d.extent <= _MOST_IN_A_WORD]
     steps = [*(digit for digit in digits[k] if digit not in packed), *packed]
+    is_along_k = unit in steps and steps.index(unit) == len(steps) - len(packed) - 1
+    in_a_row = _WIDEST_ACCESS // main.dtype.itemsize
+    if isinstance(unit, Axis) and is_along_k and steps != digits[k] and (count := quotient(unit.extent, in_a_row)):
+        # A word's numbers lie far apart. Taking one from each of 16 bytes in turn keeps the other operand's loads wide.
+        outer, inner = Axis(unit.name + "o", count), Axis(unit.name + "i", in_a_row)
+        value = Substitution({unit: outer.index * in_a_row + inner.index})(value)
+        digits[k] = _with_split(digits[k], unit, outer, inner)
+        steps = [*steps[: steps.index(unit)], outer, *packed, inner]
     places = {digit: index for axis in (b, s) for digit, index in _digits_of(axis, digits[axis]).items()}
     back = Substitution(places | _digits_of(k, steps))
     order = back(weighted_sum(digits[k], dense_strides([digit.extent for digit in digits[k]])))
     bits = 8 * sum(size(load) for load in whole if 8 * size(load) > size(main)) * view.dtype.itemsize / nbytes
-    is_along_k = unit in steps and steps.index(unit) == len(steps) - len(packed) - 1
-    run = 16 // main.dtype.itemsize * math.prod(digit.extent for digit in packed) if is_along_k else 0
-    return Operand(name, axes, back(value), order, bits, run)
+    is_in_words = main.dtype.itemsize >= 4 and bool(packed) and unit in digits[s]
+    run = in_a_row * math.prod(digit.extent for digit in packed) if is_along_k or is_in_words else 0
+    ops = tuple(op for kernel in reversed(taken) if kernel.row is None for op in kernel.ops)
+    return Operand(name, axes, back(value), order, bits, run, not is_along_k, ops)
 
 
 def _could_pay(definitions: Definitions, kernel: Kernel, now: int) -> bool:
@@ -114,9 +125,11 @@ def _in_digits(value: Value, axes: Sequence[Axis]) -> tuple[Value, dict[Axis, li
             return value, digits
         old, outer, inner = found
         value = Rewriter(simplified)(Substitution({old: outer.index * inner.extent + inner.index})(value))
-        digits = {
-            axis: [d for e in some for d in ((outer, inner) if e is old else (e,))] for axis, some in digits.items()
-        }
+        digits = {axis: _with_split(some, *found) for axis, some in digits.items()}
+
+
+def _with_split(digits: Sequence[Axis], old: Axis, *parts: Axis) -> list[Axis]:
+    return [new for digit in digits for new in (parts if digit is old else (digit,))]
 
 
 def _at_seams(axis: Axis, nodes: Sequence[Node]) -> tuple[Axis, Axis, Axis] | None:

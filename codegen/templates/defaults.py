@@ -131,7 +131,8 @@ def matvec(p: Problem, target: Target) -> Candidates:
     if not _rows_are_contiguous(p):
         yield {"block_n": power_of_two(outputs, 1, 64), "block_k": power_of_two(p.k, 1, 64), "swap": swap}
     elif p.k > 8192 or "k" in p.symbolic:
-        yield from ({"block_n": rows, "block_k": 512, "swap": swap, "prefetch": 512} for rows in (4, 8))
+        block_k = 2048 if p.dtype.itemsize == 1 else 512
+        yield from ({"block_n": rows, "block_k": block_k, "swap": swap, "prefetch": block_k} for rows in (4, 8))
     else:
         # A program holds its rows whole, and so can load them before the kernel ahead of it has finished.
         block_k = power_of_two(p.k, 16)

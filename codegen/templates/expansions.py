@@ -12,6 +12,7 @@ from fxpasses.codegen.ir.attention import Attention
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.factors import pulled_out
 from fxpasses.codegen.ir.index import Axis, Index, constant, coordinates, dense_strides
+from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.placement import Placement
 from fxpasses.codegen.ir.program import ExpandedStep
 from fxpasses.codegen.ir.sizes import ceil_div, normal, power_of_two, quotient
@@ -38,7 +39,9 @@ class Template:
 
 def _kernel(product: Product, out: View, formula: Callable[[list[Index]], Value]) -> Kernel:
     at = coordinates(out.sizes)
-    return loop_nest(Store(out.buffer, out.address(at), formula(at)), [a for i in at for a in i.axes], product.ops)
+    store = Store(out.buffer, out.address(at), formula(at))
+    ops = (*product.ops, *(product.formula.ops if product.formula and find(Dot, [store.value]) else ()))
+    return loop_nest(store, [axis for index in at for axis in index.axes], ops)
 
 
 def _dot(product: Product, tiling: Tiling, swap: int, at: list[Index], k: Axis, start: Index) -> Value:
@@ -163,8 +166,8 @@ def expand(
     tiling = (
         _for_product(name, full, step, target) if isinstance(step, Product) else _for_pairs(name, full, step, target)
     )
-    # In attention, three TF32 products come as close to float64 as eager does, in a third of the time of float32.
-    precision = "tf32" if tf32 else "tf32x3" if isinstance(step, Attention) else "ieee"
+    # Three TF32 products come as close to float64 as eager does, in a third of the time of one in float32.
+    precision = "tf32" if tf32 else "tf32x3" if isinstance(step, Attention) or step.formula else "ieee"
     return TEMPLATES[name].expand(step, replace(tiling, precision=precision), full)
 
 

@@ -25,7 +25,7 @@ def is_worth_fusing(p: Problem) -> bool:
     """Each tile of uses computes the formula again. Past a few, storing it once for the library is quicker."""
     if p.dtype == torch.float32 and not p.tf32:
         return _sides(p)[1] <= 32
-    return _sides(p)[1] <= (256 if p.bits < 8 * p.dtype.itemsize else 64)
+    return _sides(p)[1] <= (128 if p.bits < 8 * p.dtype.itemsize else 64)
 
 
 def ranking(p: Problem, target: Target) -> list[str]:
@@ -58,9 +58,19 @@ def matvec(p: Problem, target: Target) -> Candidates:
     if _sides(p)[1] > 1 or not p.run:
         return
     run = 1 if "k" in p.symbolic else next(n for n in (64, 32, 16, 8, 4, 2, 1) if n <= p.run and p.k % n == 0)
-    block_k = power_of_two(p.k, run, 128 * run)
-    for rows in (8, 4):
-        yield {"block_n": rows, "block_k": block_k, "run": run, "swap": int(p.formula == "a"), "prefetch": block_k}
+    if p.across:
+        block_k = power_of_two(p.k, run, 32 * run)
+        yield {"block_n": 16, "block_k": block_k, "run": run, "warps": 8, "swap": int(p.formula == "a")}
+    block_k = power_of_two(p.k, run, 64 * run)
+    for rows in (4, 8, 2):
+        yield {
+            "block_n": rows,
+            "block_k": block_k,
+            "run": run,
+            "warps": max(block_k // run // 32, 1),
+            "swap": int(p.formula == "a"),
+            "prefetch": block_k,
+        }
 
 
 def tiled(p: Problem, target: Target) -> Candidates:

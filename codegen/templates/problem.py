@@ -40,7 +40,8 @@ class Problem:
     pads: bool  # one recording of the library's call can serve a range of sizes
     formula: str = ""  # "a" or "b", if the templates compute that operand as they go. Only the library needs it stored.
     bits: float = 0  # that the formula loads for each element, scales aside
-    run: int = 0  # its elements in 16 bytes along K, or 0 if its neighbours in memory lie along another axis
+    run: int = 0  # its elements along K in 16 bytes, or 0 if a thread could load those only in small pieces
+    across: bool = False  # its neighbours in memory do not lie along K
 
     @classmethod
     def of(
@@ -58,8 +59,10 @@ class Problem:
         problem = cls(product.op, a.dtype, batch, m, n, k, symbolic, left, right, fused, tf32, layout, *facts)
         if (formula := product.formula) is None:
             return problem
-        layout += f" {formula.name}_bits={formula.bits:.3g}/{formula.run}"
-        return replace(problem, layout=layout, formula=formula.name, bits=formula.bits, run=formula.run)
+        layout += f" {formula.name}_bits={formula.bits:.3g}/{formula.run}{'t' * formula.across}"
+        return replace(
+            problem, layout=layout, formula=formula.name, bits=formula.bits, run=formula.run, across=formula.across
+        )
 
     @property
     def type_name(self) -> str:

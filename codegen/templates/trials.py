@@ -8,7 +8,7 @@ from dataclasses import replace
 from fxpasses.codegen.ir.attention import Attention
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.freezing import freeze
-from fxpasses.codegen.ir.index import Axis
+from fxpasses.codegen.ir.index import Axis, Index
 from fxpasses.codegen.ir.node import Node, Rewriter
 from fxpasses.codegen.ir.program import LoweredStep, Program
 from fxpasses.codegen.ir.steps import Kernel, Product, Store, View, loop_nest
@@ -31,7 +31,10 @@ def with_its_readers(product: Product, neighbours: Sequence[Kernel]) -> Program[
 
 
 def _unchecked(node: Node) -> Node:
-    return Indirect(node.value, node.bound, FALSE).index if isinstance(node, Indirect) else node
+    match node:
+        case Indirect(value, bound) | Index(0, ((Indirect(value, bound), 1),)):
+            return Indirect(value, bound, FALSE).index
+    return node
 
 
 def with_every_block(step: Attention, before: Sequence[LoweredStep]) -> Program[LoweredStep]:

@@ -45,6 +45,20 @@ def and_xor(bits, mask, flip):
 
 
 @triton.jit
+def lane(zero):
+    """A scalar that differs from thread to thread: its place in the warp."""
+    return tl.inline_asm_elementwise("mov.u32 $0, %laneid; // $1", "=r,r", [zero], dtype=tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def from_lane(value, lanes):
+    """What such a scalar is in each of these lanes."""
+    return tl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [value, lanes], dtype=tl.float32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
 def overflowing(value, overflows, BITS: tl.constexpr, TYPE: tl.constexpr):
     """The value as an 8-bit float or, where it overflows, its sign and these bits."""
     bits = value.to(TYPE).to(tl.uint8, bitcast=True)
@@ -52,18 +66,28 @@ def overflowing(value, overflows, BITS: tl.constexpr, TYPE: tl.constexpr):
 
 
 @triton.jit
-def load_runs(pointer, offsets, mask, LENGTH: tl.constexpr, MULTIPLE: tl.constexpr):
+def load_runs(pointer, offsets, mask, LENGTH: tl.constexpr, MULTIPLE: tl.constexpr, DOWN: tl.constexpr = False):
     """A tile for each of LENGTH neighbours, in the order of their bit-reversed places. Offsets are MULTIPLEs.
 
-    Loaded flat, every tile of one shape gets one layout, so that nothing moves between threads.
+    Loaded flat, every tile of one shape gets one layout, so that nothing moves between threads. Those lie along the
+    tile's rows, or DOWN its columns.
     """
-    flat = tl.multiple_of(tl.reshape(offsets, [offsets.numel]), MULTIPLE)
+    flat = tl.multiple_of(tl.reshape(_turned(offsets, DOWN), [offsets.numel]), MULTIPLE)
     pointers = pointer + flat[:, None] + tl.arange(0, LENGTH)[None, :]
     if mask is None:
         runs = tl.load(pointers)
     else:
-        runs = tl.load(pointers, tl.reshape(tl.broadcast_to(mask, offsets.shape), [offsets.numel, 1]), 0.0)
+        runs = tl.load(
+            pointers, tl.reshape(_turned(tl.broadcast_to(mask, offsets.shape), DOWN), [offsets.numel, 1]), 0.0
+        )
+    if DOWN:
+        runs = tl.permute(tl.reshape(runs, [offsets.shape[1], offsets.shape[0], LENGTH]), 1, 0, 2)
     return _apart(tl.reshape(runs, [offsets.shape[0], offsets.shape[1], LENGTH]))
+
+
+@triton.jit
+def _turned(tile, DOWN: tl.constexpr):
+    return tl.trans(tile) if DOWN else tile
 
 
 @triton.jit

@@ -188,14 +188,14 @@ class Layers(nn.Module):
 
 def test_many_rows_expand_each_weight_in_turn_into_one_buffer():
     form = FORMATS["int4"]
-    weights = [tensor for _ in range(4) for tensor in form.make(1024, 1024, torch.bfloat16, "cpu")[:2]]
+    weights = [tensor for _ in range(4) for tensor in form.make(2048, 2048, torch.bfloat16, "cpu")[:2]]
 
     def layers(x, *weights):
         for words, scales in zip(weights[::2], weights[1::2]):
             x = F.linear(x, form.expand(words, scales, None, None))
         return x
 
-    graph = make_fx(layers, decompositions(), "fake")(torch.empty(4096, 1024).bfloat16(), *weights).graph
+    graph = make_fx(layers, decompositions(), "fake")(torch.empty(4096, 2048).bfloat16(), *weights).graph
     graph.eliminate_dead_code()
     plan = tuned(lowered(graph, H100), Selector(H100)).plan
     assert [step in plan.launches for step in plan.steps] == [True, False] * 4, "so the arena gives them one place"
