@@ -1,4 +1,4 @@
-"""Compiles a layer and the head of each model family, and attention alone, at many sizes for six cards, with no GPU.
+"""Compiles a layer and the head of each model family, attention, and narrow weights, for six cards with no GPU.
 
 python -m benchmarks.sweep [--families gpt2,heads-80] [--rows 1,32] [--cards A10,H100] [--sample 20] [--json FILE]
 """
@@ -33,6 +33,7 @@ from torch.nn.attention import flex_attention as flex
 from benchmarks import families
 from benchmarks.attention_variants import VARIANTS, variant
 from benchmarks.families import FAMILIES
+from benchmarks.formats import FORMATS
 from fxpasses import DeviceBackend, Target
 from fxpasses.cache.store import DiskStore
 from fxpasses.codegen.lower import decompositions
@@ -81,7 +82,9 @@ MODES = {
 }
 
 HEADS = {f"heads-{size}": size for size in (64, 80, 128, 256)}  # families that are attention alone
+WEIGHTS = {f"weights-{name}": name for name in (*FORMATS, "both")}  # and one product; "both" has 8-bit operands
 _QUERIES = (1, 8, 24, 48, 128, 2048, 4096)
+_WEIGHT_ROWS = (1, 8, 16, 24, 32, 48, 64, 128, 4096)
 
 _MOST_DECODED, _CACHE_LENGTH, _LONGEST = 200, 128, 512
 
@@ -133,8 +136,14 @@ class Outcome:
 
 def all_cases() -> list[Case]:
     shapes = [(name, rows) for name, mode in MODES.items() for rows in mode.rows]
-    cases = [Case(family, *shape, card) for family in (*FAMILIES, *HEADS) for shape in shapes for card in CARDS]
-    return [case for case in cases if case.family in FAMILIES or case.rows in _QUERIES]
+    cases = [
+        Case(family, *shape, card) for family in (*FAMILIES, *HEADS, *WEIGHTS) for shape in shapes for card in CARDS
+    ]
+    return [
+        case
+        for case in cases
+        if case.family in FAMILIES or case.rows in (_QUERIES if case.family in HEADS else _WEIGHT_ROWS)
+    ]
 
 
 def sample(cases: Sequence[Case], count: int, seed: int) -> list[Case]:
@@ -198,6 +207,29 @@ def _attention_step(name: str, mode: Mode, rows: int) -> tuple[Callable[[Tensor]
     return step, q
 
 
+def _weights_step(name: str, mode: Mode, rows: int) -> tuple[Callable[[Tensor], Any], Tensor]:
+    """A gated MLP, in whose first kernel two products meet."""
+    x, form = torch.empty(rows, 4096, dtype=mode.dtype, requires_grad=mode.trains), FORMATS.get(WEIGHTS[name])
+    if form is None:
+        (weight, scale), fp8 = FORMATS["int8"].make(4096, 4096, torch.float32, "cpu")[:2], torch.float8_e4m3fn
+
+        def both(x: Tensor) -> Tensor:
+            y = torch._int_mm(x.detach().to(torch.int8), weight.T) * scale.flatten()
+            peak = y.abs().amax(1, keepdim=True)
+            return x * torch._scaled_mm(
+                (y / peak).to(fp8), weight.view(fp8).T, peak, scale.view(1, -1), None, None, y.dtype
+            )
+
+        return both, x
+    up, down = form.make(4096, 4096, mode.dtype, "cpu"), form.make(4096, 2048, mode.dtype, "cpu")
+
+    def step(x: Tensor) -> Tensor:
+        gate, value = F.linear(x, form.expand(*up)).chunk(2, 1)
+        return x + F.linear(F.silu(gate) * value, form.expand(*down))
+
+    return step, x
+
+
 class _Traced(Exception):
     """Ends the call before the model runs."""
 
@@ -231,7 +263,7 @@ def partitioned(name: str, mode: Mode, rows: int) -> list[Any]:
         )
         return stop
 
-    step, tokens = (_attention_step if name in HEADS else _step)(name, mode, rows)
+    step, tokens = (_attention_step if name in HEADS else _weights_step if name in WEIGHTS else _step)(name, mode, rows)
     torch.compiler.reset()
     on_any_device = mock.patch.object(flex, "_validate_device", _accept)  # torch refuses the backward on the CPU
     with torch.set_grad_enabled(mode.trains), on_any_device, contextlib.suppress(_Traced):
@@ -320,7 +352,12 @@ def _some_of(known: Sequence[Any]) -> Callable[[str], list[Any]]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     rows = sorted({count for mode in MODES.values() for count in mode.rows})
-    for flag, known in (("families", [*FAMILIES, *HEADS]), ("modes", [*MODES]), ("rows", rows), ("cards", [*CARDS])):
+    for flag, known in (
+        ("families", [*FAMILIES, *HEADS, *WEIGHTS]),
+        ("modes", [*MODES]),
+        ("rows", rows),
+        ("cards", [*CARDS]),
+    ):
         parser.add_argument(f"--{flag}", type=_some_of(known), default=known, help=", ".join(map(str, known)))
     parser.add_argument("--sample", type=int, metavar="N", help="run only N of the cases")
     parser.add_argument("--seed", type=int, default=0)

@@ -133,7 +133,8 @@ class Operands(Expressions):
         bits = (len(loads) - 1).bit_length()
         order = sorted(range(len(loads)), key=lambda i: f"{i:0{bits}b}"[::-1])
         offsets = f"tl.broadcast_to({offsets}, {self.shape(self.across_threads or first.axes)})"
-        call = f"prelude.load_runs({pointer}, {offsets}, {mask or None}, {len(loads)}, {multiple}{', True' * bool(self.across_threads)})"
+        turned = ", True" * bool(self.across_threads)
+        call = f"prelude.load_runs({pointer}, {offsets}, {mask or None}, {len(loads)}, {multiple}{turned})"
         self._lines_for(first).append(f"({', '.join(self.names[loads[i]] for i in order)},) = {call}")
 
 

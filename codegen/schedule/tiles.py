@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from fxpasses.codegen.ir.index import Axis, Index
 from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two, product
 from fxpasses.codegen.ir.steps import Dim, Kernel, Tiled
@@ -53,7 +55,9 @@ def _pointwise(kernel: Kernel, target: Target) -> Tiled:
 def _transposing(kernel: Kernel) -> Tiled | None:
     """Square tiles, where accesses disagree on which axis runs through memory, so that all of them stay wide."""
     accesses = [store.index for store in kernel.stores] + [load.index for load in kernel.loads]
-    whole = [index for index in accesses if len(index.axes) == len(kernel.axes)]
+    lacking = {index: [axis.extent for axis in kernel.axes if axis not in index.axes] for index in accesses}
+    packed = [load.index for load in kernel.loads if load.dtype == torch.int32]  # a word holds up to 16 neighbours
+    whole = [i for i in accesses if not lacking[i] or (i in packed and hint(product(lacking[i])) <= 16)]
     unit = list(dict.fromkeys(axis for index in whole for axis in kernel.axes if index.stride(axis) == 1))
     if len(unit) < 2 or min(hint(axis.extent) for axis in unit[:2]) < 8:
         return None

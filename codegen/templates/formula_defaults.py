@@ -24,7 +24,7 @@ def _sides(p: Problem) -> tuple[int, int]:
 def is_worth_fusing(p: Problem) -> bool:
     """Each tile of uses computes the formula again. Past a few, storing it once for the library is quicker."""
     if p.dtype == torch.float32 and not p.tf32:
-        return _sides(p)[1] <= 32
+        return _sides(p)[1] <= 64
     return _sides(p)[1] <= (128 if p.bits < 8 * p.dtype.itemsize else 64)
 
 
@@ -41,14 +41,15 @@ def _tile(p: Problem) -> tuple[int, int]:
 def _split(p: Problem, target: Target) -> int:
     (own, uses), (rows, columns) = _sides(p), _tile(p)
     programs = p.batch * -(-max(own, p.columns * (p.formula == "b")) // rows) * -(-uses // columns)
-    most = max(min((4 if uses <= 32 else 2) * target.processors // programs, p.k // 512, 16), 1)
+    waves = 2 if uses > 32 else 4 if uses > 16 or p.bits > 8 else 8 if p.bits > 4 else 16
+    most = max(min(waves * target.processors // programs, p.k // 512, max(8, 256 // programs)), 1)
     return next((split for split in range(most, most // 2, -1) if p.k % (split * 128) == 0), most)
 
 
 def _tiles(p: Problem, split: int) -> Candidates:
     """The formula is on the left, where the matrix unit takes it from registers."""
     rows, columns = _tile(p)
-    for most, stages in ((128, 4), (64, 3), (32, 2)):
+    for most, stages in ((128, 3 + (split == 1)), (64, 3), (32, 2)):
         block_k = power_of_two(-(-p.k // split), 32, most)
         tile = {"block_m": rows, "block_n": columns, "block_k": block_k, "stages": stages}
         yield tile | {"swap": int(p.formula == "b"), "prefetch": 1024}
@@ -60,7 +61,13 @@ def matvec(p: Problem, target: Target) -> Candidates:
     run = 1 if "k" in p.symbolic else next(n for n in (64, 32, 16, 8, 4, 2, 1) if n <= p.run and p.k % n == 0)
     if p.across:
         block_k = power_of_two(p.k, run, 32 * run)
-        yield {"block_n": 16, "block_k": block_k, "run": run, "warps": 8, "swap": int(p.formula == "a")}
+        yield {
+            "block_n": 8,
+            "block_k": block_k,
+            "run": run,
+            "warps": max(block_k // run // 4, 1),
+            "swap": int(p.formula == "a"),
+        }
     block_k = power_of_two(p.k, run, 64 * run)
     for rows in (4, 8, 2):
         yield {

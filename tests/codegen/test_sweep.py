@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import fxpasses
 from benchmarks import sweep
 from benchmarks.families import FAMILIES
-from benchmarks.sweep import CARDS, HEADS, MODES, Offline
+from benchmarks.sweep import CARDS, HEADS, MODES, WEIGHTS, Offline
 from fxpasses import devices
 
 LARGE = {"block_m": 128, "block_n": 128, "block_k": 16, "stages": 1}
@@ -93,7 +93,7 @@ def test_a_table_entry_is_not_blamed_for_its_sibling(project, tmp_path):
 
 
 def test_a_sample_is_repeatable_and_touches_everything():
-    families = [*FAMILIES, *HEADS]
+    families = [*FAMILIES, *HEADS, *WEIGHTS]
     cases = sweep.sample(sweep.all_cases(), len(families), seed=1)
     assert cases == sweep.sample(sweep.all_cases(), len(families), seed=1)
     assert [{getattr(case, part) for case in cases} for part in ("family", "card", "mode")] == [
@@ -119,6 +119,13 @@ def test_a_sample_of_the_sweep(tmp_path):
 def test_the_widest_heads_fit_the_smallest_card(tmp_path):
     status, (outcome,) = swept(tmp_path, "--families", "heads-256", "--rows", "1", "--cards", "A10")
     assert status == 0 and sum(name.startswith("split_keys") for name in outcome["kernels"]) > 1
+
+
+@pytest.mark.slow
+def test_narrow_weights_compile_with_and_without_fp8(tmp_path):
+    flags = "--families", "weights-nf4,weights-both", "--rows", "1,16", "--cards", "A100,H100"
+    status, outcomes = swept(tmp_path, *flags)
+    assert status == 0 and len(outcomes) == 8
 
 
 @pytest.mark.slow

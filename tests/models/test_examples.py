@@ -1,4 +1,4 @@
-"""The DistilGPT2 example gives eager's tokens."""
+"""The examples run, and DistilGPT2's gives eager's tokens."""
 
 import pytest
 
@@ -27,3 +27,9 @@ def test_random_weights_on_a_gpu():
     output = run_python("examples/distilgpt2.py", "--device", "cuda", "--random-weights")
     assert "All 20 tokens equal eager's." in output
     assert "replays=" in output and "replays=0" not in output
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_quantizing(device):
+    output = run_python("examples/quantize.py", "--device", device, "--random-weights", "--tokens", "6")
+    assert "cache_misses=1" in output and ("replays=0" in output) == (device == "cpu")
