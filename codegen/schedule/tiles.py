@@ -63,10 +63,12 @@ def _transposing(kernel: Kernel) -> Tiled | None:
         return None
     x, y = unit[:2]
     side = 64 if hint(kernel.numel) >= 1 << 20 else 32
-    others = [axis for axis in kernel.axes if axis not in (x, y)]
-    blocks = [power_of_two(hint(axis.extent), 8, side) for axis in (y, x)]
+    in_a_word = any(x not in index.axes for index in whole)  # then it is too short by itself
+    xs = [*(axis for axis in kernel.axes if in_a_word and axis is not y and whole[0].stride(axis) == x.extent), x]
+    others = [axis for axis in kernel.axes if axis not in (*xs, y)]
+    blocks = [power_of_two(hint(product(axis.extent for axis in axes)), 8, side) for axes in ([y], xs)]
     return Tiled(
-        *_flattened(kernel, ("b", others, 1, None), ("y", [y], blocks[0], 0), ("x", [x], blocks[1], 1)), warps=4
+        *_flattened(kernel, ("b", others, 1, None), ("y", [y], blocks[0], 0), ("x", xs, blocks[1], 1)), warps=4
     )
 
 

@@ -27,7 +27,8 @@ _WORTH_A_RANGE = 1 << 32
 
 def ranking(p: Problem, target: Target) -> list[str]:
     """The templates, the most promising first."""
-    return list(dict.fromkeys([_favourite(p, target), "aten", "tiled", "decompose_k", "matvec"]))
+    names = dict.fromkeys([_favourite(p, target), "aten", "tiled", "decompose_k", "matvec"])
+    return [name for name in names if name != "aten" or p.has_library]
 
 
 def _favourite(p: Problem, target: Target) -> str:

@@ -41,8 +41,9 @@ def _tile(p: Problem) -> tuple[int, int]:
 def _split(p: Problem, target: Target) -> int:
     (own, uses), (rows, columns) = _sides(p), _tile(p)
     programs = p.batch * -(-max(own, p.columns * (p.formula == "b")) // rows) * -(-uses // columns)
-    waves = 2 if uses > 32 else 4 if uses > 16 or p.bits > 8 else 8 if p.bits > 4 else 16
-    most = max(min(waves * target.processors // programs, p.k // 512, max(8, 256 // programs)), 1)
+    waves = 2 if uses > 32 else 4 if p.bits > 8 else 8 if p.bits > 4 or uses > 16 else 16
+    shortest = 512 if uses <= 16 else 1024  # or the partial sums would be as large as the weights
+    most = max(min(waves * target.processors // programs, p.k // shortest, max(8, 256 // programs)), 1)
     return next((split for split in range(most, most // 2, -1) if p.k % (split * 128) == 0), most)
 
 
@@ -52,7 +53,11 @@ def _tiles(p: Problem, split: int) -> Candidates:
     for most, stages in ((128, 3 + (split == 1)), (64, 3), (32, 2)):
         block_k = power_of_two(-(-p.k // split), 32, most)
         tile = {"block_m": rows, "block_n": columns, "block_k": block_k, "stages": stages}
-        yield tile | {"swap": int(p.formula == "b"), "prefetch": 1024}
+        yield tile | {
+            "warps": 2 if p.bits == 8 and columns == 16 else 4,
+            "swap": int(p.formula == "b"),
+            "prefetch": 1024,
+        }
 
 
 def matvec(p: Problem, target: Target) -> Candidates:

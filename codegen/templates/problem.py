@@ -65,6 +65,11 @@ class Problem:
         )
 
     @property
+    def has_library(self) -> bool:
+        """On a GPU, torch's integer product refuses few rows and odd sizes. A range's top may hide either."""
+        return self.op != "int_mm" or (self.m > 32 and self.n % 8 == self.k % 8 == 0)
+
+    @property
     def type_name(self) -> str:
         return _type_name(self)
 

@@ -153,7 +153,7 @@ class Selector:
     def _tune(self, product: Chosen, problem: AnyProblem, trial: Trial, timer: Timer) -> Entry:
         offered = [built.annotations["choice"] for built in self._buildable(product, problem)]
         entries = [Entry(choice.template, choice.parameters) for choice in offered]
-        library = Entry("aten", {}) if isinstance(product, Product) or product.library else entries[0]
+        library = Entry("aten", {}) if problem.has_library else entries[0]
         times = timer(str(problem), [self._expanded(trial(), type(product), entry) for entry in (library, *entries)])[
             1:
         ]

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fxpasses.compat.probing import private_apis_for
-from fxpasses.devices.ptx import unpaired
+from fxpasses.devices.ptx import repaired
 from fxpasses.errors import CompileError, TritonFailed, VersionError
 from fxpasses.executable.kernels import Binary, Source, Variant
 
@@ -75,7 +75,7 @@ def compile_kernel(source: Source, variant: Variant, platform: tuple[str, Any, i
         with _TURNS.to_compile(), private_apis_for("compiling kernels"):
             function = _jit_function(source)
             return compile_for(
-                platform, function, _signature(source, variant), aligned, variant.wide, options, unpaired
+                platform, function, _signature(source, variant), aligned, variant.wide, options, repaired
             )
     except VersionError:
         raise

@@ -12,6 +12,7 @@ from fxpasses.passes.dead_code import remove_dead_code
 from fxpasses.passes.effect_tokens import unwrap_effects
 from fxpasses.passes.flex import admit_flex_attention
 from fxpasses.passes.heads import fix_head_sizes, share_repeated_heads
+from fxpasses.passes.integer_products import unwrap_integer_products
 from fxpasses.passes.literals import fold_literals
 from fxpasses.passes.masks import simplify_attention_masks
 from fxpasses.passes.redundancy import remove_redundancy
@@ -35,6 +36,7 @@ ON_JOINT_GRAPH: tuple[Pass, ...] = (remove_redundancy,)
 # On each ATen graph, before it is partitioned.
 BEFORE_PARTITIONING: tuple[Pass, ...] = (
     unwrap_effects,
+    unwrap_integer_products,
     fold_literals,
     move_scalars,
     rebase_as_strided,

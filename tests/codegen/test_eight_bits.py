@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch._higher_order_ops.out_dtype
 import torch.nn.functional as F
 from torch import nn
 
 from fxpasses import devices
+from fxpasses.devices.ptx import unmerged
 from tests.codegen.attention.reference import assert_as_close, templates
 from tests.comparing import EXACT, same
 
@@ -36,6 +38,24 @@ def test_every_cast_is_eagers(kernel_target, eight, dtype):
     assert not kernel_target.explain(fn)(x, codes).library_calls
 
 
+@pytest.mark.parametrize("eight", [E4M3, E5M2])
+@pytest.mark.parametrize("width", [64, 256, 384, 1024, 4096])
+def test_rows_are_quantized_whatever_each_thread_holds(cuda_target, eight, width):
+    """With two numbers a thread, the assembler has joined a conversion with a half-word that it had yet to compute."""
+
+    def fn(x):
+        return (x.float() / x.abs().amax(1, keepdim=True) * 256).to(eight)
+
+    x = torch.randn(24, width, device="cuda").bfloat16()
+    same(cuda_target.compile(fn)(x).float(), fn(x).float(), **EXACT)
+
+
+def test_only_a_conversion_with_another_half_word_is_joined_by_arithmetic():
+    converted = "".join(f"cvt.rn.satfinite.e4m3x2.f32 %rs{i}, %r1, %r2;\n" for i in (1, 2))
+    assert unmerged(whole := converted + "mov.b32 %r3, {%rs1, %rs2};") == whole
+    assert "mad.lo.u32 %r3, %r3, 65536" in unmerged(converted + "mov.b32 %r3, {%rs1, %rs10};")
+
+
 def test_an_fp8_cache_is_written_and_read(kernel_target):
     def fn(cache, new, at):
         cache[at] = new.to(E4M3)
@@ -58,7 +78,19 @@ def test_integer_products_are_exact(kernel_target, template, m, n, k):
 
     options = {"templates": [template]}
     same(kernel_target.compile(fn, options=options)(a, -b), fn(a, -b), **EXACT)
-    assert len(kernel_target.explain(fn, options=options)(a, b).kernels) == 1 + (template == "decompose_k")
+    assert template == "aten" or len(kernel_target.explain(fn, options=options)(a, b).kernels) == 1 + (
+        template != "tiled"
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_an_integer_product_inside_out_dtype(kernel_target, rows):
+    def fn(a, b):
+        return torch.ops.higher_order.out_dtype(torch.ops.aten.mm.default, torch.int32, a, b.T)
+
+    a, b = (torch.randint(-128, 128, (size, 100), dtype=torch.int8, device=kernel_target.device) for size in (rows, 30))
+    same(kernel_target.compile(fn, options={"autotune": True})(a, b), (a.double() @ b.double().T).int(), **EXACT)
+    assert not kernel_target.explain(fn)(a, b).library_calls
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
