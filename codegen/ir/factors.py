@@ -10,7 +10,7 @@ from functools import reduce
 import torch
 
 from fxpasses.codegen.ir.bits import Intervals
-from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
+from fxpasses.codegen.ir.node import Node, Rewriter, walk
 from fxpasses.codegen.ir.values import FLOAT8S, HALVES, Apply, Const, Load, Value, cast, const, where
 
 _SMOOTH = ("add", "sub", "mul", "div")
@@ -76,9 +76,12 @@ def pulled_out(operand: Value, is_constant: Callable[[Value], bool]) -> tuple[Va
 
 
 def _fits_float16(value: Value) -> bool:
-    if max(map(abs, Intervals()[value])) < torch.finfo(torch.float16).max:
-        return True
-    is_one_factor = len(factors_of(value)) == 1
-    return is_one_factor and all(
-        load.dtype.itemsize == 1 or load.dtype == torch.float16 for load in find(Load, [value])
-    )
+    """Whether it is a whole number in range, or a sum of numbers that are stored in no wider a type."""
+    match value:
+        case _ if max(map(abs, Intervals()[value])) < torch.finfo(torch.float16).max:
+            return True
+        case Apply("cast" | "add" | "sub" | "where" as op, _, operands):
+            return all(map(_fits_float16, operands[op == "where" :]))
+        case Const(value=number):
+            return abs(number) <= 256
+    return isinstance(value, Load) and value.dtype in (torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)

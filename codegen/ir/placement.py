@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 
 from fxpasses.codegen.ir.index import Axis, Index
-from fxpasses.codegen.ir.node import Node, Rewriter
-from fxpasses.codegen.ir.values import Indirect, Load, Substitution, Value
+from fxpasses.codegen.ir.node import Node
+from fxpasses.codegen.ir.values import TRUE, Masking, Substitution, Value
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,7 @@ class Placement:
     def __call__(self, node: Node) -> Value:
         """The formula there, with nothing loaded from outside."""
 
-        def restrict(node: Node) -> Node:
-            if not isinstance(node, Load | Indirect):
-                return node
-            mask = node.mask
-            for axis, condition in self.exists.items():
-                mask = mask & condition if axis in node.axes else mask
-            return node.rebuild(node.children[0], mask)
+        def condition_for(access: Node) -> Value:
+            return reduce(operator.and_, (test for axis, test in self.exists.items() if axis in access.axes), TRUE)
 
-        return Substitution(self.at)(Rewriter(restrict)(node))
+        return Substitution(self.at)(Masking(condition_for)(node))

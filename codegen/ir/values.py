@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -338,15 +338,22 @@ def indirect(value: Value, bound: Size, mask: Value = TRUE) -> Index:
     return known if known is not None and known.within(bound) else Indirect(value, bound, mask).index
 
 
+class Masking(Rewriter):
+    """Makes each load, and each check of an index, depend on the condition that is given for it."""
+
+    def __init__(self, condition_for: Callable[[Node], Value]) -> None:
+        super().__init__()
+        self.condition_for = condition_for
+
+    def visit(self, node: Node) -> Any:
+        if not isinstance(node, Load | Indirect):
+            return super().visit(node)
+        return node.rebuild(self(node.children[0]), self(node.mask) & self.condition_for(node))
+
+
 def masked(value: Value, condition: Value) -> Value:
     """The value with no load made and no index checked where the condition is false."""
-
-    def restrict(node: Node) -> Node:
-        if isinstance(node, Load | Indirect):
-            return node.rebuild(node.children[0], node.mask & condition)
-        return node
-
-    return value if condition is TRUE else Rewriter(restrict)(value)
+    return value if condition is TRUE else Masking(lambda _: condition)(value)
 
 
 def varying(value: Value, *axes: Axis) -> Value:

@@ -147,6 +147,8 @@ class Lowering:
             args, kwargs = _with_relative_offset(node, args, kwargs), {}
         in_place = bool(op_facts(node.target).written)
         out = args[0] if in_place else map_leaves(lambda result: self.fresh(result, "scratch"), fake)
+        if node.target is aten.copy.default and all(_scatters(user, node) for user in node.users):
+            out = self.builder.allocate(out.sizes, out.dtype)  # with a slice's gaps, it could not stay a formula
         given = list(leaves((args, kwargs)))
         views = [view for view in (*given, *leaves(out)) if isinstance(view, View)]
         takes_fp8 = self.builder.target.fp8 and op_facts(node.target).name in TAKING_FP8
@@ -232,6 +234,10 @@ class Lowering:
         if not 0 < hint(view.numel) * view.dtype.itemsize < whole or not is_disjoint(view.sizes, view.strides):
             return False
         return self.builder.is_pending(view) or whole <= _SMALL_BYTES
+
+
+def _scatters(user: fx.Node, source: fx.Node) -> bool:
+    return user.target in (aten.slice_scatter.default, aten.select_scatter.default) and user.args[0] is not source
 
 
 def _with_relative_offset(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, ...]:

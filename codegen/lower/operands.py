@@ -102,7 +102,7 @@ def _could_pay(definitions: Definitions, kernel: Kernel, now: int) -> bool:
     for buffer in kernel.reads:
         source = definitions.writer(buffer, now)
         is_formula = isinstance(source, Kernel) and source.row is None
-        if buffer.role != "input" and not is_formula and hint(buffer.nbytes) >= nbytes:
+        if definitions.writers[buffer] and buffer.role != "input" and not is_formula and hint(buffer.nbytes) >= nbytes:
             return False
     return True
 
@@ -145,11 +145,11 @@ class _Unpacking(Rewriter):
 
     def __init__(self, digits: Sequence[Axis]) -> None:
         super().__init__()
-        self.digits = {d.index: d for d in digits if type(d.extent) is int and d.extent <= _MOST_IN_A_WORD}
+        self.digits = [d for d in digits if type(d.extent) is int and d.extent <= _MOST_IN_A_WORD]
 
     def visit(self, node: Node) -> Node:
         tests = find(Below, node.args[:1]) if isinstance(node, Apply) and node.op == "where" else []
-        for digit in (self.digits[test.index] for test in tests if test.index in self.digits):
+        for digit in (digit for digit in self.digits if any(test.axes == {digit} for test in tests)):
             cases = [Rewriter(simplified)(Substitution({digit: constant(i)})(node)) for i in range(digit.extent)]
             if len(find(Load, cases)) < sum(len(find(Load, [case])) for case in cases):
                 return _selected(digit, list(map(self, cases)), 0)

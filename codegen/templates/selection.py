@@ -96,10 +96,16 @@ class Selector:
             fused = tuple(dict.fromkeys(op.split("::")[1].split(".")[0] for op in ops))
             absorbed = all(k.row or any(after.row for b in k.writes for after in readers[b]) for k in neighbours)
             facts = fused, self.target.tf32, columns[step], absorbed and bool(fused)
-            if step.formula and step not in self.on_trial and not is_worth_fusing(Problem.of(step, *facts)):
-                step = replace(step, formula=None)
+            if step.formula and step not in self.on_trial:
+                plain = replace(step, formula=None)
+                step = step if self._fuses(Problem.of(step, *facts), Problem.of(plain, *facts)) else plain
             trial = partial(with_its_readers, step, neighbours)
             yield from self._decide(step, Problem.of(step, *facts), trial, decisions).steps
+
+    def _fuses(self, fused: Problem, plain: Problem) -> bool:
+        """A table's entry for the product with its operand stored holds, unless there is one for the formula."""
+        has_fused, has_plain = (self.table and self.table.get(self.target.name, p.key) for p in (fused, plain))
+        return is_worth_fusing(fused) and bool(has_fused or not has_plain)
 
     def _decide(self, step: Chosen, problem: AnyProblem, trial: Trial, decisions: list[Decision]) -> Built:
         built, origin = self._select(step, problem, trial)

@@ -16,7 +16,7 @@ from fxpasses.compat.joint_graph import in_backward, min_cut_partition, must_rec
 from fxpasses.compat.operators import OpOverload, is_inlined, schema
 from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.errors import OpNameError
-from fxpasses.frontend.saved import bases_of, copy_overwritten
+from fxpasses.frontend.saved import bases_of, copy_overwritten, packed_weights_for
 from fxpasses.graphs import nodes
 from fxpasses.graphs.editing import NodeBuilder, replace
 from fxpasses.ops.cuts import CutSet
@@ -58,7 +58,7 @@ def restore_composites(gm: fx.GraphModule) -> None:
 
 
 def split_joint_graph(
-    joint: fx.GraphModule, inputs: Any, cuts: CutSet, **options: Any
+    joint: fx.GraphModule, inputs: Any, cuts: CutSet, can_save_inputs: bool, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Min-cut recomputation that leaves each named op in its own pass, unless the user checkpointed it."""
     named = [node for node in joint.graph.nodes if nodes.is_named(node, cuts) and not must_recompute(node)]
@@ -69,7 +69,11 @@ def split_joint_graph(
     if first is not None and tangents:
         marker = NodeBuilder(first).add(_start_of_backward, tangents, {}, None)
         marker.meta["partitioner_tag"] = first.meta["partitioner_tag"]
-    revise = functools.partial(bases_of, joint=joint.graph, user_outputs=options["num_fwd_outputs"], cuts=cuts)
+
+    def revise(saved: list[fx.Node]) -> list[fx.Node]:
+        saved = packed_weights_for(saved, cuts) if can_save_inputs else saved
+        return bases_of(saved, joint.graph, options["num_fwd_outputs"], cuts)
+
     forward, backward = min_cut_partition(joint, inputs, revise, **options)
     for marker in backward.graph.find_nodes(op="call_function", target=_start_of_backward):
         backward.graph.erase_node(marker)

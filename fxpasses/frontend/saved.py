@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import torch
 from torch import Tag, Tensor, fx
 
 from fxpasses.compat.aot_metadata import written_afterwards
@@ -21,6 +22,7 @@ from fxpasses.ops.tables import REARRANGING
 
 _SAVED_AS = "fxpasses_saved_as"
 _MOST_EXPANDING_OPS = 128
+_WORDS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
 
 
@@ -54,10 +56,14 @@ def bases_of(saved: list[fx.Node], joint: fx.Graph, user_outputs: int, cuts: Cut
     # A write to these must be noticed through the very tensor that eager would have saved.
     exposed = storages(value([outputs[:user_outputs], [nodes.written_by(node) for node in joint.nodes]]))
     found: dict[fx.Node, None] = {}
-    for node in (source for each in saved for source in _narrower_sources(each, cuts) or [each]):
+    for node in saved:
         is_movable = isinstance(value(node), Tensor) and not storages(value(node)) & exposed
         found.update(dict.fromkeys(_base_and_sizes(node, cuts) if is_movable else [node]))
     return list(found)
+
+
+def packed_weights_for(saved: list[fx.Node], cuts: CutSet) -> list[fx.Node]:
+    return [source for node in saved for source in _narrower_sources(node, cuts) or [node]]
 
 
 def _narrower_sources(saved: fx.Node, cuts: CutSet) -> list[fx.Node] | None:
@@ -67,6 +73,8 @@ def _narrower_sources(saved: fx.Node, cuts: CutSet) -> list[fx.Node] | None:
         node = stack.pop()
         if node.op == "placeholder" or is_sym_node(node):
             sources.append(node)
+        elif node.op == "get_attr":
+            continue  # a constant, which the backward has too
         elif len(seen) <= _MOST_EXPANDING_OPS and nodes.is_pure(node, cuts) and _only_rearranges(node):
             stack += [source for source in node.all_input_nodes if source not in seen]
             seen.update(node.all_input_nodes)
@@ -75,10 +83,12 @@ def _narrower_sources(saved: fx.Node, cuts: CutSet) -> list[fx.Node] | None:
     tensors = [fake for fake in value(sources) if isinstance(fake, Tensor)]
     if not isinstance(expanded := value(saved), Tensor) or not tensors or any(map(is_saved_unchecked, seen)):
         return None
-    is_packed = any(fake.dtype.itemsize == 1 or not fake.dtype.is_floating_point for fake in tensors)
     narrow, wide = (sum(fake.numel() * fake.dtype.itemsize for fake in some) for some in (tensors, [expanded]))
-    is_static = type(narrow) is int and type(wide) is int
-    return sources if is_packed and is_static and narrow < wide and _feeds_a_product(saved) else None
+    if type(narrow) is not int or type(wide) is not int or narrow >= wide or not _feeds_a_product(saved):
+        return None
+    # Eager saves none of the sources, so masks and indices, which callers refill, are left alone.
+    is_packed = any(fake.dtype in _WORDS and 8 * fake.numel() * fake.itemsize >= expanded.numel() for fake in tensors)
+    return sources if is_packed else None
 
 
 def _only_rearranges(node: fx.Node) -> bool:

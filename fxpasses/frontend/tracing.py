@@ -89,8 +89,9 @@ def trace(
         static = frozenset(i for i, (n, x) in inputs if is_marked_static(n) or isinstance(x, torch.nn.Parameter))
     table = {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
     cache = cache if cache and can_store_traces() else None
-    entries = entries_for(cache, gm, example_inputs, table, sorted(static)) if cache else None
-    callbacks = _Callbacks(cuts, static, len(example_inputs), prepare_joint, compile_graph, entries)
+    can_save = not any(isinstance(x, Tensor) and x.is_inference() for x in example_inputs)
+    entries = entries_for(cache, gm, example_inputs, table, sorted(static), can_save) if cache else None
+    callbacks = _Callbacks(cuts, static, len(example_inputs), prepare_joint, compile_graph, entries, can_save)
     with composites.as_in_eager(), writes.keeping_strides(), named_ops.protected(cuts):
         wrapped = run_aot_autograd(
             gm,
@@ -186,6 +187,7 @@ class _Callbacks:
     prepare_joint: Callable[[fx.GraphModule], None]
     compile_graph: Callable[[AtenGraph], Compiled]
     entries: TraceEntries | None
+    can_save_inputs: bool  # autograd refuses those that were made under inference_mode
     user_outputs: int = 0  # the forward's outputs after these are saved for the backward
     saved: frozenset[str] = frozenset()
     saved_static: frozenset[str] = frozenset()
@@ -199,7 +201,7 @@ class _Callbacks:
         self.user_outputs = options["num_fwd_outputs"]
         named_ops.restore_composites(joint)
         self.prepare_joint(joint)
-        return named_ops.split_joint_graph(joint, inputs, self.cuts, **options)
+        return named_ops.split_joint_graph(joint, inputs, self.cuts, self.can_save_inputs, **options)
 
     def compile(self, kind: GraphKind, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
         named_ops.restore_composites(gm)

@@ -55,7 +55,8 @@ FUSED_ATTENTION = frozenset(
 # With the pointwise ops and the views, those that a packed weight is expanded by.
 REARRANGING = in_aten(
     "_to_copy clone copy cat stack repeat index _unsafe_index index_select embedding gather arange full empty "
-    "scalar_tensor slice_scatter select_scatter constant_pad_nd __lshift__ __rshift__ __and__ __or__ floor_divide"
+    "scalar_tensor slice_scatter select_scatter constant_pad_nd __lshift__ __rshift__ __and__ __or__ floor_divide "
+    "flip lift_fresh_copy zeros ones new_zeros new_ones new_full new_empty zeros_like ones_like empty_like"
 ) | {"prims::convert_element_type", "prims::iota"}
 # Those that kernels compute on fp8 tensors. Eager has no arithmetic in those types.
 TAKING_FP8 = in_aten(

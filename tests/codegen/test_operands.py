@@ -232,3 +232,73 @@ def test_tuning_fills_the_table(kernel_target, tmp_path, name):
     (product,) = explain(*inputs).products
     (entries,) = json.loads(path.read_text())["cards"].values()
     assert product.origin == "autotune" and "b_bits=4/32" in next(iter(entries))
+
+
+def assigned_in_turns(words, dtype):
+    weight = torch.empty(len(words), words.shape[1] * 2, dtype=dtype, device=words.device)
+    weight[:, 0::2], weight[:, 1::2] = words & 15, words >> 4
+    return weight
+
+
+def from_a_literal_table(words, dtype):
+    table = torch.tensor([i / 4 for i in range(16)], dtype=dtype, device=words.device)
+    return table[torch.stack([words % 16, words // 16], -1).flatten(1).long()]
+
+
+def in_a_shuffled_order(words, dtype):
+    order = torch.arange(len(words), device=words.device).view(-1, 8).flip(1).flatten()
+    return assigned_in_turns(words, dtype)[order - len(words)]
+
+
+@pytest.mark.parametrize("spelling", [assigned_in_turns, from_a_literal_table, in_a_shuffled_order])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_other_spellings_forward_and_backward(kernel_target, spelling, rows):
+    def fn(x, words):
+        return F.linear(x, spelling(words, x.dtype))
+
+    x = torch.randn(rows, 96, device=kernel_target.device).bfloat16()
+    words = torch.randint(256, (40, 48), dtype=torch.uint8, device=x.device)
+    check(kernel_target, fn, (x, words))
+    products = kernel_target.explain(fn)(x.requires_grad_(), words).products
+    assert len(products) == 2 and all("bits" in product.product for product in products)
+
+
+def test_no_index_is_checked_past_a_tiles_edge(kernel_target):
+    def fn(x, weight, ids):
+        return x @ weight[ids - 30]
+
+    x, weight = (torch.randn(size, device=kernel_target.device) for size in ((2, 100), (20, 40)))
+    inputs = x, weight, torch.randint(30, 50, (100,), device=x.device)
+    same(kernel_target.compile(fn, options={"templates": ["decompose_k"]})(*inputs), fn(*inputs), **ROUGH)
+
+
+def test_a_scale_stays_where_the_rest_would_overflow(kernel_target):
+    def fn(x, weight, scales):
+        return F.linear(x, (weight.float().square() * scales).half())
+
+    x, weight = (torch.randn(size, device=kernel_target.device).half() for size in ((3, 64), (32, 64)))
+    inputs = x, weight * 300, torch.full((32, 1), 1e-6, device=x.device)
+    same(kernel_target.compile(fn)(*inputs), fn(*inputs), **ROUGH)
+
+
+@pytest.mark.parametrize("operand", [lambda table, ids: (ids > 1).float(), lambda table, ids: table[ids[:, 0]]])
+def test_masks_and_indices_may_be_refilled_before_the_backward(kernel_target, operand):
+    def fn(x, table, ids):
+        return operand(table, ids) @ x
+
+    x, table = (torch.randn(size, device=kernel_target.device) for size in ((32, 8), (4, 32)))
+    ids = torch.randint(4, (64, 32), device=x.device)
+    results = [f(x.requires_grad_(), table, ids).sum() for f in (kernel_target.compile(fn), fn)]
+    ids.zero_()
+    same(*(torch.autograd.grad(result, x) for result in results), **ROUGH)
+
+
+def test_weights_that_were_made_under_inference_mode_pass_gradients_on(kernel_target):
+    with torch.inference_mode():
+        words = torch.randint(256, (40, 48), dtype=torch.uint8, device=kernel_target.device)
+
+    def fn(x):
+        return F.linear(x, assigned_in_turns(words, x.dtype)).sum()
+
+    x = torch.randn(2, 96, device=words.device, requires_grad=True)
+    same(*(torch.autograd.grad(f(x), x) for f in (kernel_target.compile(fn), fn)), **ROUGH)
