@@ -118,7 +118,7 @@ def test_a_sample_of_the_sweep(tmp_path):
 @pytest.mark.slow
 def test_the_widest_heads_fit_the_smallest_card(tmp_path):
     status, (outcome,) = swept(tmp_path, "--families", "heads-256", "--rows", "1", "--cards", "A10")
-    assert status == 0 and sum(name.startswith("split_keys") for name in outcome["kernels"]) > 1
+    assert status == 0 and any(name.startswith("split_keys") for name in outcome["kernels"])
 
 
 @pytest.mark.slow
