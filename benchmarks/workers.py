@@ -11,19 +11,16 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 Job = TypeVar("Job")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Workers are forked from one process that has imported these. None is a compiler, whose import belongs to its start.
-PRELOADED = [
-    "torch._dynamo",
-    "transformers.models.bert.modeling_bert",
-    "transformers.models.llama.modeling_llama",
-    "torchvision",
-    "timm",
-]
+PRELOADED = ["torch._dynamo", "torchvision", "timm"]
+if not find_spec("torchao"):  # transformers would import it, and it starts CUDA, which does not survive a fork
+    PRELOADED += ["transformers.models.bert.modeling_bert", "transformers.models.llama.modeling_llama"]
 
 
 @dataclass(frozen=True)
