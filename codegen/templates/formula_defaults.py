@@ -64,24 +64,22 @@ def matvec(p: Problem, target: Target) -> Candidates:
     if _sides(p)[1] > 1 or not p.run:
         return
     run = 1 if "k" in p.symbolic else next(n for n in (64, 32, 16, 8, 4, 2, 1) if n <= p.run and p.k % n == 0)
+    common, whole = {"run": run, "swap": int(p.formula == "a")}, power_of_two(p.k, run)
     if p.across:
-        block_k = power_of_two(p.k, run, 32 * run)
-        yield {
-            "block_n": 8,
-            "block_k": block_k,
-            "run": run,
-            "warps": max(block_k // run // 4, 1),
-            "swap": int(p.formula == "a"),
-        }
-    block_k = power_of_two(p.k, run, 64 * run)
-    for rows in (4, 8, 2):
+        block_k = min(whole, 32 * run)
+        yield {"block_n": 8, "block_k": block_k, "warps": max(block_k // run // 4, 1), **common}
+    for rows in dict.fromkeys([4 if run > 16 else 2, 2, 4]):
+        # A program that holds its rows whole can load them before the kernel ahead of it has finished.
+        if whole <= min(256 * run, 8192) and "k" not in p.symbolic:
+            yield {"block_n": rows, "block_k": whole, "warps": max(whole // run // 64, 1), **common}
+        block_k = min(whole, (64 if run > 16 else 128) * run)
+        warps = max(block_k // run // 32, 1)
         yield {
             "block_n": rows,
             "block_k": block_k,
-            "run": run,
-            "warps": max(block_k // run // 32, 1),
-            "swap": int(p.formula == "a"),
-            "prefetch": block_k,
+            "warps": warps,
+            "prefetch": 4096 if run <= 16 else block_k,
+            **common,
         }
 
 
