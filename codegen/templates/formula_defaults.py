@@ -68,19 +68,15 @@ def matvec(p: Problem, target: Target) -> Candidates:
     if p.across:
         block_k = min(whole, 32 * run)
         yield {"block_n": 8, "block_k": block_k, "warps": max(block_k // run // 4, 1), **common}
-    for rows in dict.fromkeys([4 if run > 16 else 2, 2, 4]):
-        # A program that holds its rows whole can load them before the kernel ahead of it has finished.
-        if whole <= min(256 * run, 8192) and "k" not in p.symbolic:
+    # A program that holds its rows whole can load them before the kernel ahead of it has finished. That pays for
+    # weights of 8 bits, and is slower for those of 4.
+    in_bytes = p.bits == 8
+    block_k = min(whole, (128 if in_bytes else 64) * run)
+    looped = {"block_k": block_k, "warps": max(block_k // run // 32, 1), "prefetch": 4096 if in_bytes else block_k}
+    for rows in (2, 4) if in_bytes else (4, 8, 2):
+        if in_bytes and whole <= 256 * run and "k" not in p.symbolic:
             yield {"block_n": rows, "block_k": whole, "warps": max(whole // run // 64, 1), **common}
-        block_k = min(whole, (64 if run > 16 else 128) * run)
-        warps = max(block_k // run // 32, 1)
-        yield {
-            "block_n": rows,
-            "block_k": block_k,
-            "warps": warps,
-            "prefetch": 4096 if run <= 16 else block_k,
-            **common,
-        }
+        yield {"block_n": rows, **looped, **common}
 
 
 def tiled(p: Problem, target: Target) -> Candidates:

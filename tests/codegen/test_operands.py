@@ -201,6 +201,16 @@ def test_many_rows_expand_each_weight_in_turn_into_one_buffer():
     assert [step in plan.launches for step in plan.steps] == [True, False] * 4, "so the arena gives them one place"
 
 
+@pytest.mark.parametrize(("name", "is_whole"), [("int8", True), ("fp8", True), ("int4", False), ("nf4", False)])
+def test_a_row_of_bytes_is_held_whole(name, is_whole):
+    x, *weight = arguments(FORMATS[name], 1, 64, 4096, torch.bfloat16, "cpu")
+    graph = make_fx(linear(FORMATS[name]), decompositions(), "fake")(x, *weight).graph
+    graph.eliminate_dead_code()
+    target = replace(H100, fp8=True)
+    ((tiling,),) = tuned(lowered(graph, target), Selector(target)).chosen.values()
+    assert tiling.template == "matvec" and (tiling.block_k == 4096) == is_whole
+
+
 @pytest.mark.parametrize("name", ["int4", "nf4", "int8"])
 def test_the_backward_through_a_frozen_weight_expands_nothing(kernel_target, name):
     model = Layers(FORMATS[name], kernel_target.device, depth=2)
