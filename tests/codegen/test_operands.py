@@ -40,6 +40,12 @@ def check(target, fn, inputs, **options):
     return report
 
 
+def tuned_for(target, fn, *inputs):
+    graph = make_fx(fn, decompositions(), "fake")(*inputs).graph
+    graph.eliminate_dead_code()
+    return tuned(lowered(graph, target), Selector(target))
+
+
 def linear(form):
     return lambda x, *weight: F.linear(x, form.expand(*weight))
 
@@ -195,19 +201,14 @@ def test_many_rows_expand_each_weight_in_turn_into_one_buffer():
             x = F.linear(x, form.expand(words, scales, None, None))
         return x
 
-    graph = make_fx(layers, decompositions(), "fake")(torch.empty(4096, 2048).bfloat16(), *weights).graph
-    graph.eliminate_dead_code()
-    plan = tuned(lowered(graph, H100), Selector(H100)).plan
+    plan = tuned_for(H100, layers, torch.empty(4096, 2048).bfloat16(), *weights).plan
     assert [step in plan.launches for step in plan.steps] == [True, False] * 4, "so the arena gives them one place"
 
 
 @pytest.mark.parametrize(("name", "is_whole"), [("int8", True), ("fp8", True), ("int4", False), ("nf4", False)])
 def test_a_row_of_bytes_is_held_whole(name, is_whole):
-    x, *weight = arguments(FORMATS[name], 1, 64, 4096, torch.bfloat16, "cpu")
-    graph = make_fx(linear(FORMATS[name]), decompositions(), "fake")(x, *weight).graph
-    graph.eliminate_dead_code()
-    target = replace(H100, fp8=True)
-    ((tiling,),) = tuned(lowered(graph, target), Selector(target)).chosen.values()
+    inputs = arguments(FORMATS[name], 1, 64, 4096, torch.bfloat16, "cpu")
+    ((tiling,),) = tuned_for(replace(H100, fp8=True), linear(FORMATS[name]), *inputs).chosen.values()
     assert tiling.template == "matvec" and (tiling.block_k == 4096) == is_whole
 
 
