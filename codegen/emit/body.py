@@ -14,6 +14,7 @@ from fxpasses.codegen.emit.expressions import Expressions, fits
 from fxpasses.codegen.emit.loops import write_loops
 from fxpasses.codegen.emit.operands import Operands
 from fxpasses.codegen.emit.products import write_products
+from fxpasses.codegen.ir.bits import unchecked
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.factors import without_exact_roundings
 from fxpasses.codegen.ir.index import Axis
@@ -60,7 +61,7 @@ def write_body(tiled: Tiled, unchanging: Set[Buffer], target: Target) -> Body:
 def _write_plain(tiled: Tiled, unchanging: Set[Buffer], has_ptx: bool) -> Expressions:
     kernel = tiled.kernel
     if not (kernel.dots or kernel.row) and any(load.dtype in (*INTEGERS[:4], *FLOAT8S) for load in kernel.loads):
-        tiled = replace(tiled, kernel=kernel.map(without_exact_roundings()).map(QuickFloats(has_ptx)))
+        tiled = replace(tiled, kernel=kernel.map(unchecked).map(without_exact_roundings()).map(QuickFloats(has_ptx)))
     writer = _BodyWriter(tiled, unchanging, has_ptx)
     if tiled.kernel.shares:
         writer.write_in_turns()

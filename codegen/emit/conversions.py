@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Set
+from dataclasses import dataclass
 
 import torch
 
@@ -32,6 +33,21 @@ _MANTISSA = 23
 _UNIT_EXPONENT = 150  # that of the floats whose last bit counts 1
 
 
+@dataclass(frozen=True)
+class Table:
+    """A lookup in a small table. Each thread of a warp holds one entry, and hands it to those that ask."""
+
+    load: Load
+    number: Value
+    size: int
+    mask: Value
+
+    def entry(self, bits: int) -> Value:
+        """The one that these bits of the thread's place in its warp select."""
+        own = indirect(apply("lane", const(0, torch.int32)) & bits, self.size, FALSE)
+        return self.load.rebuild(self.load.index.rebuild(own), TRUE)
+
+
 class QuickFloats(Rewriter):
     """Every result is exact. A field is taken from the 32-bit word around it, if the `whole` of that is loaded."""
 
@@ -42,38 +58,32 @@ class QuickFloats(Rewriter):
     def visit(self, node: Node) -> Node:
         if not isinstance(node, Value) or node.dtype != torch.float32:
             return super().visit(node)
-        number, offset = _shifted(node, self.intervals)
+        number, offset = shifted(node, self.intervals)
         if number is not None and max(map(abs, self.intervals[number])) < 1 << 21:
             return self._of_integer(number, offset)
-        return (self.has_ptx and self._looked_up(node)) or super().visit(node)
+        if table := self.table_of(node):
+            entry, asked = cast(table.entry(_WARP - 1), torch.float32), cast(self(table.number), torch.int32)
+            return where(table.mask, Apply("from_lane", torch.float32, (entry, asked)), 0)
+        return super().visit(node)
 
-    def _looked_up(self, value: Value) -> Value | None:
-        """Each thread of a warp holds one entry of a small table, and hands it to those that ask."""
+    def table_of(self, value: Value) -> Table | None:
         load = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
         match load:
-            case Load(index=Index(first, ((Indirect(number, int(size), checked), stride),))) if size <= _WARP:
+            case Load(index=Index(_, ((Indirect(number, int(size), checked), _),))) if self.has_ptx and size <= _WARP:
                 if checked is FALSE and 0 <= self.intervals[number][0] <= self.intervals[number][1] < size:
-                    own = indirect(apply("lane", const(0, torch.int32)), size, FALSE) * stride + first
-                    entry = cast(Load(load.buffer, load.dtype, own, TRUE), torch.float32)
-                    asked = Apply("from_lane", torch.float32, (entry, cast(self(number), torch.int32)))
-                    return where(self(load.mask), asked, 0)
+                    return Table(load, number, size, self(load.mask))
         return None
 
     def _of_integer(self, number: Value, offset: int) -> Value:
         if isinstance(number, Apply) and number.op == "where" and isinstance(test := number.args[0], Below):
             return where(test, *(self._of_integer(case, offset) for case in number.args[1:]))
-        if (
-            isinstance(number, Apply)
-            and number.op == "cast"
-            and self.intervals[number] == self.intervals[number.args[0]]
-        ):
-            if number.args[0].dtype in INTEGERS:
-                return self._of_integer(number.args[0], offset)
+        if (source := source_of(number, self.intervals)) is not number:
+            return self._of_integer(source, offset)
         if (field := field_of(number)) and field.width <= 16:
             return self._of_field(field, offset)
         middle = 3 << (_MANTISSA - 1)
         bits = cast(self(number), torch.int32) + ((_UNIT_EXPONENT - 1 << _MANTISSA) + middle)
-        return apply("as_float", bits) + (offset - middle)
+        return Apply("as_float", torch.float32, (bits,)) + (offset - middle)
 
     def _of_field(self, field: Field, offset: int) -> Value:
         """The field stays where it is, in the mantissa of a float whose exponent makes its lowest bit count 1."""
@@ -84,7 +94,7 @@ class QuickFloats(Rewriter):
         half = field.signed << (field.width - 1)  # with its sign bit flipped, a field is this much too large
         mask, flip = ((1 << field.width) - 1) << at, (_UNIT_EXPONENT - at << _MANTISSA) | (half << at)
         bits = apply("and_xor", word, mask, flip) if self.has_ptx else (word & mask) ^ flip
-        return apply("as_float", bits) + (offset - half - (1 << (_MANTISSA - at)))
+        return Apply("as_float", torch.float32, (bits,)) + (offset - half - (1 << (_MANTISSA - at)))
 
     def _word(self, field: Field) -> tuple[Value, int]:
         """The compiler sees that the parts came from one register, and so spends nothing on joining them."""
@@ -103,14 +113,22 @@ class QuickFloats(Rewriter):
         return word, field.offset + place * bits
 
 
-def _shifted(node: Node, intervals: Intervals) -> tuple[Value | None, int]:
+def source_of(number: Value, intervals: Intervals) -> Value:
+    """An integer without the casts that leave it as it is."""
+    match number:
+        case Apply("cast", _, (inner,)) if inner.dtype in INTEGERS and intervals[inner] == intervals[number]:
+            return source_of(inner, intervals)
+    return number
+
+
+def shifted(node: Node, intervals: Intervals) -> tuple[Value | None, int]:
     """An integer and a constant whose sum the node is."""
     match node:
         case Apply("cast", torch.float32, (number,)) if number.dtype in INTEGERS:
-            inner, offset = _shifted(number, intervals)
+            inner, offset = shifted(number, intervals)
             return (number, 0) if inner is None else (inner, offset)
         case Apply("add" | "sub" as op, dtype, (left, Const() as right)) if max(map(abs, intervals[right])) <= 256:
-            inner, offset = _shifted(left, intervals)
+            inner, offset = shifted(left, intervals)
             by = int(right.value) * (1 if op == "add" else -1)
             wraps = dtype in INTEGERS and intervals[node] != tuple(end + by for end in intervals[left])
             return (None, 0) if wraps else (inner or (left if dtype in INTEGERS else None), offset + by)

@@ -231,6 +231,8 @@ class Expressions:
                 return self._load(node)
             case Apply("cast", dtype, (source,)):
                 return syntax.converted(self(source), dtype)
+            case Apply("as_float", dtype, (bits,)):
+                return f"{self(bits)}.to({syntax.type_name(dtype)}, bitcast=True)"
             case Apply(op, _, args):
                 return syntax.operation(op, *map(self, args))
         raise AssertionError(f"{type(node).__name__} was not written before its use")

@@ -14,16 +14,23 @@ import torch
 from fxpasses.codegen.emit import syntax
 from fxpasses.codegen.emit.conversions import QuickFloats
 from fxpasses.codegen.emit.expressions import Expressions
-from fxpasses.codegen.ir.bits import Intervals
+from fxpasses.codegen.ir.bits import unchecked
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.factors import factors_of, multiplied, pulled_out, unrounded
+from fxpasses.codegen.ir.factors import factors_of, is_finite_past_the_end, multiplied, pulled_out, unrounded
 from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, dense_strides, finer_axes, weighted_sum
 from fxpasses.codegen.ir.masks import simplified
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
 from fxpasses.codegen.ir.placement import Placement
 from fxpasses.codegen.ir.sizes import ceil_div
 from fxpasses.codegen.ir.steps import Dim, Kernel
-from fxpasses.codegen.ir.values import FALSE, Apply, Dot, Indirect, Load, Substitution, Value, below, cast
+from fxpasses.codegen.ir.values import (
+    Dot,
+    Load,
+    Substitution,
+    Value,
+    below,
+    cast,
+)
 
 _WIDEST_ACCESS = 16  # bytes
 
@@ -44,7 +51,7 @@ class Operands(Expressions):
         if isinstance(operand, Load) or operand.dtype.itemsize == 1:
             return operand, None
         within = Axis("within", k.block)
-        by_blocks = Substitution({k.axis: self._start(k) + within.index})
+        by_blocks = Substitution({k.axis: self.start_of(k) + within.index})
         rest, factor = pulled_out(operand, lambda factor: within not in by_blocks(factor).axes)
         return rest, factor and by_blocks(factor)
 
@@ -52,20 +59,23 @@ class Operands(Expressions):
         """Where an address divides an axis, the tile is made with a dimension for each digit, and then flattened."""
         if operand not in self.tiles:
             divided = {axis for node in walk([operand]) if isinstance(node, Div | Mod) for axis in node.axes}
-            if not (_is_plain(operand) or divided.isdisjoint((down.axis, across.axis))):
-                text = self._by_digits(operand, down, across)
+            if not (is_plain(operand) or divided.isdisjoint((down.axis, across.axis))):
+                value, digits = self.in_digits(operand, down, across)
+                text = self.flattened(self._quick(value), digits, down, across)
             else:
                 text = self.spread(self(self._quick(operand)), operand.axes, operand.axes | {down.axis, across.axis})
-            mask = self.mask([k]) if not (isinstance(operand, Load) and k in operand.axes) else ""
+            is_zero_filled = isinstance(operand, Load) and k in operand.axes
+            is_cancelled = k is across.axis and is_finite_past_the_end(operand, k)  # by the right operand's zeros
+            mask = "" if is_zero_filled or is_cancelled else self.mask([k])
             self.tiles[operand] = f"tl.where({mask}, {text}, {syntax.zero(operand.dtype)})" if mask else text
         return self.tiles[operand]
 
     def _quick(self, operand: Value) -> Value:
-        if _is_plain(operand) or operand.dtype.itemsize == 1:
+        if is_plain(operand) or operand.dtype.itemsize == 1:
             return operand
-        return cast(QuickFloats(self.has_ptx)(_unchecked(unrounded(operand))), operand.dtype)
+        return cast(QuickFloats(self.has_ptx)(unchecked(unrounded(operand))), operand.dtype)
 
-    def _start(self, dim: Dim) -> Index:
+    def start_of(self, dim: Dim) -> Index:
         """Where the tile starts along an axis, as a multiple of its block."""
         number = Axis(f"{dim.axis.name}_block", ceil_div(dim.axis.extent, dim.block))
         if number not in self.names:
@@ -74,19 +84,27 @@ class Operands(Expressions):
             self.declare(Dim(number, 1, None), start and f"tl.full([], 0, INDEX) + ({start}) // {dim.block}")
         return number.index * dim.block
 
-    def _by_digits(self, operand: Value, *dims: Dim) -> str:
+    def in_digits(self, operand: Value, *dims: Dim) -> tuple[Value, list[Axis]]:
+        """The operand within a tile, on axes that no address divides."""
         digits = [Axis(self.fresh("d"), dim.block) for dim in dims]
-        at = {dim.axis: self._start(dim) + digit.index for dim, digit in zip(dims, digits, strict=True)}
+        at = {dim.axis: self.start_of(dim) + digit.index for dim, digit in zip(dims, digits, strict=True)}
         value = Placement(at, {axis: below(index, axis.extent) for axis, index in at.items()})(operand)
         while found := finer_axes(digits, walk([value])):
             old, *parts = found
             digits[digits.index(old) : digits.index(old) + 1] = parts
             value = Substitution({old: weighted_sum(parts, dense_strides([part.extent for part in parts]))})(value)
+        return value, digits
+
+    def flattened(self, value: Value, digits: Sequence[Axis], *dims: Dim) -> str:
         for place, digit in enumerate(digits):
             self.digit_ranks[digit] = len(digits)
             self.declare(Dim(digit, digit.extent, place), None)
-        whole = f"tl.broadcast_to({self(self._quick(value))}, {self.shape(digits)})"
+        whole = f"tl.broadcast_to({self(value)}, {self.shape(digits)})"
         return f"tl.reshape({whole}, {[dim.block for dim in dims]})"
+
+    def define(self, values: Sequence[Value], text: str) -> None:
+        self.names.update((value, self.fresh()) for value in values)
+        self._lines_for(values[0]).append(f"{', '.join(self.names[value] for value in values)} = {text}")
 
     def rank_of(self, axes: Iterable[Axis]) -> int:
         return max((self.digit_ranks.get(axis, self.rank) for axis in axes), default=self.rank)
@@ -97,7 +115,7 @@ class Operands(Expressions):
         """For each product, the sum over one run along K, in straight-line code with each common factor taken out."""
         steps = [Substitution({dots[0].axis: runs.index * length + i}) for i in range(length)]
         simple = Rewriter(simplified)
-        terms = [[[_unchecked(widened(simple(step(x)), dot)) for x in dot.children] for step in steps] for dot in dots]
+        terms = [[[unchecked(widened(simple(step(x)), dot)) for x in dot.children] for step in steps] for dot in dots]
         loads = find(Load, (value for some in terms for term in some for value in term))
         quick, sums = QuickFloats(self.has_ptx, set(loads)), []
         for some in terms:
@@ -138,7 +156,7 @@ class Operands(Expressions):
         self._lines_for(first).append(f"({', '.join(self.names[loads[i]] for i in order)},) = {call}")
 
 
-def _is_plain(operand: Value) -> bool:
+def is_plain(operand: Value) -> bool:
     return isinstance(operand, Load) and len(find(Load, [operand])) == 1
 
 
@@ -148,22 +166,6 @@ def widened(operand: Value, dot: Dot) -> Value:
 
 def _total(terms: Sequence[Value]) -> Value:
     return reduce(operator.add, terms)
-
-
-def _unchecked(value: Value) -> Value:
-    """Without the checks of indices that cannot be out of range, such as four bits into a table of sixteen."""
-    intervals = Intervals()
-
-    def drop(node: Node) -> Node:
-        match node:
-            case Apply("where", _, (Apply("lt", _, (left, right)), _, otherwise)):
-                return otherwise if intervals[left][0] >= intervals[right][1] else node
-            case Indirect(index, int(bound)) | Index(0, ((Indirect(index, int(bound)), 1),)):
-                is_inside = intervals[index][0] >= 0 and intervals[index][1] < bound
-                return Indirect(index, bound, FALSE).index if is_inside else node
-        return node
-
-    return Rewriter(drop)(value)
 
 
 def _runs(loads: Sequence[Load]) -> dict[Load, Sequence[Load]]:

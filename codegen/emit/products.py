@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fxpasses.codegen.emit import syntax
 from fxpasses.codegen.emit.expressions import fits
 from fxpasses.codegen.emit.operands import Operands, widened
+from fxpasses.codegen.emit.unpacking import unpacked
 from fxpasses.codegen.ir.index import Axis, constant
 from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.sizes import power_of_two, quotient
@@ -15,7 +16,7 @@ from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import Dot, Indirect, Load, Substitution, Value, const
 
 _CACHE_LINE = 128
-_MOST_USES_APART = 32  # with more, scaling a block's result costs as much as scaling its operand
+_FEW_USES = 32  # with more, scaling a block's result or reordering the right operand costs as much as it saves
 
 
 def write_products(out: Operands, tiled: Tiled) -> None:
@@ -70,8 +71,11 @@ def _on_the_matrix_unit(out: Operands, dots: Sequence[Dot], tiling: Tiling, dims
     _prefetch(out, dots, tiling)
     with out.across(across, down):
         for dot, acc in zip(dots, sums, strict=True):
-            rest, factor = out.without_factor(dot.left, across) if n.block <= _MOST_USES_APART else (dot.left, None)
-            left, right = out.tile(rest, m, across, k), out.tile(turned(dot.right), down, n, down.axis)
+            rest, factor, tiles = dot.left, None, None
+            if n.block <= _FEW_USES:
+                rest, factor = out.without_factor(dot.left, across)
+                tiles = unpacked(out, rest, dot.right, m, n, across, 32 * tiling.warps)
+            left, right = tiles or (out.tile(rest, m, across, k), out.tile(turned(dot.right), down, n, down.axis))
             product = syntax.dot(left, right, None if factor else acc, dot.left.dtype, tiling)
             out.statement(f"{acc} += {product} * {out(factor)}" if factor else f"{acc} = {product}")
     out.names.update(zip(dots, sums, strict=True))

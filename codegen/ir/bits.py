@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from fxpasses.codegen.ir.values import INTEGERS, Apply, Const, Load, Value
+from fxpasses.codegen.ir.index import Index
+from fxpasses.codegen.ir.node import Node, Rewriter
+from fxpasses.codegen.ir.values import FALSE, INTEGERS, TRUE, Apply, Const, Indirect, Load, Position, Value
 
 Interval = tuple[float, float]
 
@@ -30,6 +32,8 @@ class Intervals(dict[Value, Interval]):
     def _unwrapped(self, value: Value) -> Interval:
         if isinstance(value, Const):
             return (value.value, value.value) if float(value.value).is_integer() else _ANY
+        if isinstance(value, Position) and type(value.index.low) is type(value.index.high) is int:
+            return value.index.low, value.index.high
         if not isinstance(value, Apply):
             return _ANY
         known = [self[arg] for arg in value.args[value.op == "where" :]]
@@ -63,6 +67,23 @@ def _whole_numbers(dtype: torch.dtype) -> Interval:
     if dtype.is_floating_point:
         return -2 / torch.finfo(dtype).eps, 2 / torch.finfo(dtype).eps
     return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def unchecked(value: Any) -> Any:
+    """Without the tests that bounds settle, such as whether four bits lie inside a table of sixteen."""
+    intervals = Intervals()
+
+    def drop(node: Node) -> Node:
+        match node:
+            case Apply("lt" | "le" as op, _, (left, right)) if left.dtype in INTEGERS:
+                (low, high), (least, most), slack = intervals[left], intervals[right], op == "le"
+                return TRUE if high < least + slack else FALSE if low >= most + slack else node
+            case Indirect(index, int(bound)) | Index(0, ((Indirect(index, int(bound)), 1),)):
+                is_inside = intervals[index][0] >= 0 and intervals[index][1] < bound
+                return Indirect(index, bound, FALSE).index if is_inside else node
+        return node
+
+    return Rewriter(drop)(value)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -10,8 +11,23 @@ from functools import reduce
 import torch
 
 from fxpasses.codegen.ir.bits import Intervals
+from fxpasses.codegen.ir.index import Axis
 from fxpasses.codegen.ir.node import Node, Rewriter, walk
-from fxpasses.codegen.ir.values import FLOAT8S, HALVES, Apply, Const, Load, Value, cast, const, where
+from fxpasses.codegen.ir.values import (
+    FALSE,
+    FLOAT8S,
+    HALVES,
+    TRUE,
+    Apply,
+    Const,
+    Load,
+    Masking,
+    Substitution,
+    Value,
+    cast,
+    const,
+    where,
+)
 
 _SMOOTH = ("add", "sub", "mul", "div")
 _ONE = const(1, torch.float32)
@@ -73,6 +89,13 @@ def pulled_out(operand: Value, is_constant: Callable[[Value], bool]) -> tuple[Va
     if not outside or not inside or (operand.dtype == torch.float16 and not _fits_float16(multiplied(inside))):
         return operand, None
     return cast(multiplied(inside), operand.dtype), multiplied(outside)
+
+
+def is_finite_past_the_end(operand: Value, k: Axis) -> bool:
+    """Whether it is so where its loads along K give zeros. Then the other operand's zeros cancel it, with no select."""
+    unloaded = Masking(lambda access: FALSE if k in access.axes else TRUE)(operand)
+    anywhere = Substitution({k: Axis("beyond", 1 << 31).index})(unloaded)
+    return all(map(math.isfinite, Intervals()[anywhere]))
 
 
 def _fits_float16(value: Value) -> bool:

@@ -273,6 +273,11 @@ def unflatten(flat: Index, sizes: Sequence[Size]) -> list[Index]:
     return [flat // strides[i] % size if i else flat // strides[i] for i, size in enumerate(sizes)]
 
 
+def digits_of(flat: Axis, digits: Sequence[Axis]) -> dict[Axis, Index]:
+    """The axes as digits of one that runs over them all."""
+    return dict(zip(digits, unflatten(flat.index, [digit.extent for digit in digits]), strict=True))
+
+
 def dense_order(address: Index) -> list[Axis] | None:
     """The axes from outermost to innermost, if the address visits each of 0, 1, ... exactly once."""
     remaining, order = dict(address.terms), []

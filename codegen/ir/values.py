@@ -30,7 +30,7 @@ def _operator(op: str, reflected: bool = False) -> Any:
 
 
 class Value(Node):
-    """Floats of 8 and 16 bits are only loaded, selected, cast and stored; arithmetic happens in float32."""
+    """Floats of 8 and 16 bits are only loaded, selected, cast and stored; until emitting, arithmetic is in float32."""
 
     dtype: torch.dtype
 
@@ -159,6 +159,8 @@ class Apply(Value):
         return self.args
 
     def rebuild(self, *children: Any) -> Value:
+        if self.op == "as_float":
+            return Apply(self.op, self.dtype, children)
         return cast(children[0], self.dtype) if self.op == "cast" else apply(self.op, *children)
 
     def __repr__(self) -> str:
@@ -308,7 +310,7 @@ def apply(op: str, *operands: Any) -> Value:
             for one, other in (args, args[::-1]):
                 if isinstance(one, Const) or one is other:
                     return other if one is neutral else one
-    return Apply(op, torch.bool if op in PREDICATES else torch.float32 if op == "as_float" else dtype, args)
+    return Apply(op, torch.bool if op in PREDICATES else dtype, args)
 
 
 def where(condition: Value, then: Any, otherwise: Any) -> Value:

@@ -10,7 +10,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fxpasses.codegen.ir.index import Axis, Index, constant, dense_strides, finer_axes, unflatten, weighted_sum
+from fxpasses.codegen.ir.index import (
+    Axis,
+    constant,
+    dense_strides,
+    digits_of,
+    finer_axes,
+    weighted_sum,
+)
 from fxpasses.codegen.ir.masks import simplified
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
 from fxpasses.codegen.ir.program import LoweredStep, Program
@@ -86,8 +93,8 @@ def _operand(definitions: Definitions, now: int, step: Product, name: str, is_la
         value = Substitution({unit: outer.index * in_a_row + inner.index})(value)
         digits[k] = _with_split(digits[k], unit, outer, inner)
         steps = [*steps[: steps.index(unit)], outer, *packed, inner]
-    places = {digit: index for axis in (b, s) for digit, index in _digits_of(axis, digits[axis]).items()}
-    back = Substitution(places | _digits_of(k, steps))
+    places = {digit: index for axis in (b, s) for digit, index in digits_of(axis, digits[axis]).items()}
+    back = Substitution(places | digits_of(k, steps))
     order = back(weighted_sum(digits[k], dense_strides([digit.extent for digit in digits[k]])))
     bits = 8 * sum(size(load) for load in whole if 8 * size(load) > size(main)) * view.dtype.itemsize / nbytes
     is_in_words = main.dtype.itemsize >= 4 and bool(packed) and unit in digits[s]
@@ -109,10 +116,6 @@ def _could_pay(definitions: Definitions, kernel: Kernel, now: int) -> bool:
 
 def _is_too_large(value: Value) -> bool:
     return value.depth > _MOST_DEPTH or next(itertools.islice(walk([value]), _MOST_NODES, None), None) is not None
-
-
-def _digits_of(axis: Axis, digits: Sequence[Axis]) -> dict[Axis, Index]:
-    return dict(zip(digits, unflatten(axis.index, [digit.extent for digit in digits]), strict=True))
 
 
 def _in_digits(value: Value, axes: Sequence[Axis]) -> tuple[Value, dict[Axis, list[Axis]]]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import pairwise
 
-from fxpasses.codegen.ir.index import Axis, Index, constant, finer_axes, unflatten
+from fxpasses.codegen.ir.index import Axis, Index, constant, finer_axes
 from fxpasses.codegen.ir.node import Node
 from fxpasses.codegen.ir.sizes import hint, normal, product
 from fxpasses.codegen.ir.steps import Kernel
@@ -40,11 +40,6 @@ def tidy(kernel: Kernel) -> Kernel:
         run[-1]: new.index for run, new in zip(runs, axes, strict=True)
     }
     return kernel.map(Substitution(mapping), axes)
-
-
-def joined(axes: Sequence[Axis], flat: Axis) -> dict[Axis, Index]:
-    """The axes as digits of one that runs over them all."""
-    return dict(zip(axes, unflatten(flat.index, [axis.extent for axis in axes]), strict=True))
 
 
 def product_axes(kernel: Kernel) -> tuple[list[Axis], list[Axis], list[Axis]]:

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.index import Axis, Index, dense_order, dense_strides, solve, weighted_sum
+from fxpasses.codegen.ir.index import Axis, Index, dense_order, dense_strides, digits_of, solve, weighted_sum
 from fxpasses.codegen.ir.node import Rewriter, find, walk
 from fxpasses.codegen.ir.sizes import hint, power_of_two, product
 from fxpasses.codegen.ir.steps import Kernel, Store, Tiled
 from fxpasses.codegen.ir.values import TRUE, Dot, Indirect, Load, Reduce, Scalar, Substitution, masked
-from fxpasses.codegen.schedule.axes import joined, product_axes, split_axis, tidy
+from fxpasses.codegen.schedule.axes import product_axes, split_axis, tidy
 
 Refusal = str
 Places = dict[Load, dict[Axis, Index]]
@@ -83,7 +83,9 @@ def merge(producer: Kernel, consumer: Kernel) -> Kernel | Refusal:
     moved = producer.map(Substitution(dict(zip(producer.axes, at, strict=True))))
     consumer = _inlined(stores, consumer, places)
     if repeats and producer.row:
-        consumer = consumer.map(Substitution(joined(repeats, producer.row)), [a for a in consumer.axes if a in covered])
+        consumer = consumer.map(
+            Substitution(digits_of(producer.row, repeats)), [a for a in consumer.axes if a in covered]
+        )
     return _checked(Kernel(consumer.axes, moved.stores + consumer.stores, _ops(producer, consumer)), producer, consumer)
 
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from itertools import pairwise
 
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.index import Axis, Index, constant, dense_strides, weighted_sum
+from fxpasses.codegen.ir.index import Axis, Index, constant, dense_strides, digits_of, weighted_sum
 from fxpasses.codegen.ir.node import Rewriter, find
 from fxpasses.codegen.ir.program import ExpandedStep
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, power_of_two
 from fxpasses.codegen.ir.steps import Kernel, Store
 from fxpasses.codegen.ir.values import TRUE, Apply, Below, Load, Reduce, Substitution, below, identity, masked, where
-from fxpasses.codegen.schedule.axes import joined, reduces_columns, tidy
+from fxpasses.codegen.schedule.axes import reduces_columns, tidy
 from fxpasses.codegen.schedule.merging import MAX_NODES
 from fxpasses.executable.target import Target
 
@@ -83,7 +83,7 @@ def _shares_beside_rows(kernel: Kernel, reduction: Reduce, by_rows: Set[Matrix],
 def _row_by_row(kernel: Kernel, reduction: Reduce, shares: int) -> list[Kernel]:
     """The first stage has the loops of a reduction of rows, so that it can fuse with one and load nothing again."""
     rows, columns = Axis("x", reduction.axis.extent), Axis("r", kernel.numel)
-    term = Substitution({reduction.axis: rows.index, **joined(kernel.axes, columns)})(reduction.body)
+    term = Substitution({reduction.axis: rows.index, **digits_of(columns, kernel.axes)})(reduction.body)
     partials, _, second = _second_stage(kernel, reduction, Axis("share", shares))
     return [Kernel((rows,), (Store(partials, columns.index, term, shares=shares),), kernel.ops), second]
 

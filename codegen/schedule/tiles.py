@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import torch
 
-from fxpasses.codegen.ir.index import Axis, Index
+from fxpasses.codegen.ir.index import Axis, Index, digits_of
 from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two, product
 from fxpasses.codegen.ir.steps import Dim, Kernel, Tiled
 from fxpasses.codegen.ir.values import Substitution
-from fxpasses.codegen.schedule.axes import joined, product_axes, reduces_columns
+from fxpasses.codegen.schedule.axes import product_axes, reduces_columns
 from fxpasses.executable.target import Target
 
 _IN_REGISTERS = 1 << 14  # the longest row that one program holds whole
@@ -36,7 +36,7 @@ def _flattened(kernel: Kernel, *groups: Group) -> tuple[Kernel, tuple[Dim, ...]]
     for name, axes, block, place in groups:
         if axes or place is not None:
             flat = Axis(name, product(axis.extent for axis in axes))
-            mapping |= joined(axes, flat)
+            mapping |= digits_of(flat, axes)
             dims.append(Dim(flat, block, place))
     return kernel.map(Substitution(mapping), [dim.axis for dim in dims]), tuple(dims)
 
@@ -49,6 +49,10 @@ def _pointwise(kernel: Kernel, target: Target) -> Tiled:
     most = target.elements_per_program
     count = hint(kernel.numel)
     block = power_of_two(count // target.processors, most // 4, most)
+    if any(load.dtype.itemsize == 1 and load.dtype != torch.bool for load in kernel.loads):
+        # Expanding narrow numbers loads so little that each thread needs several loads in flight to cover their delay.
+        loaded = sum(hint(product(axis.extent for axis in load.axes)) * load.dtype.itemsize for load in kernel.loads)
+        block *= power_of_two(min(round(2 * count / loaded), count // (16 * most * target.processors)), 1, 4)
     return Tiled(*_flattened(kernel, ("x", kernel.axes, min(block, power_of_two(count)), 0)), warps=4)
 
 

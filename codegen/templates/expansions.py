@@ -10,7 +10,7 @@ import torch
 
 from fxpasses.codegen.ir.attention import Attention
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.factors import pulled_out
+from fxpasses.codegen.ir.factors import is_finite_past_the_end, pulled_out
 from fxpasses.codegen.ir.index import Axis, Index, constant, coordinates, dense_strides
 from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.placement import Placement
@@ -57,8 +57,9 @@ def _dot(product: Product, tiling: Tiling, swap: int, at: list[Index], k: Axis, 
         _, side, steps = formula.axes
         places = dict(zip(formula.axes, (batch, row if formula.name == "a" else column, step), strict=True))
         value, factor = pulled_out(formula.value, lambda factor: steps not in factor.axes)
-        value = Placement(places, {steps: exists})(varying(value, side) if factor else value)
-        operands[formula.name], factor = where(exists, value, 0), factor and Substitution(places)(factor)
+        placed = Placement(places, {steps: exists})(varying(value, side) if factor else value)
+        operands[formula.name] = placed if is_finite_past_the_end(value, steps) else where(exists, placed, 0)
+        factor = factor and Substitution(places)(factor)
     left, right = (operands[name] for name in ("ba" if swap else "ab"))
     dot = Dot(k, left, right, tiling)
     return dot if factor is None else dot * factor

@@ -33,24 +33,38 @@ def ranking(p: Problem, target: Target) -> list[str]:
     return list(dict.fromkeys([first, "tiled", "decompose_k", "matvec", "aten"]))
 
 
-def _tile(p: Problem) -> tuple[int, int]:
+def _unpacks_cheaply(p: Problem) -> bool:
+    """Its threads unpack two numbers at a time. Then memory is the limit again, and long blocks keep it busy."""
+    return p.bits < 8 and bool(p.run) and p.dtype.itemsize == 2 and _sides(p)[1] <= 32
+
+
+def _launch_rows(p: Problem) -> int:
+    return max(_sides(p)[0], p.columns * (p.formula == "b"))
+
+
+def _tile(p: Problem, target: Target) -> tuple[int, int, int]:
     own, uses = _sides(p)
-    return power_of_two(own, 16, 64), power_of_two(uses, 16, 128)
+    is_tall = _unpacks_cheaply(p) and p.batch * _launch_rows(p) > 2 * 64 * target.processors
+    length = 256 if _unpacks_cheaply(p) and p.k % 256 == 0 else 128
+    return power_of_two(own, 16, 128 if is_tall else 64), power_of_two(uses, 16, 128), length
 
 
 def _split(p: Problem, target: Target) -> int:
-    (own, uses), (rows, columns) = _sides(p), _tile(p)
-    programs = p.batch * -(-max(own, p.columns * (p.formula == "b")) // rows) * -(-uses // columns)
+    uses, (rows, columns, length) = _sides(p)[1], _tile(p, target)
+    programs = p.batch * -(-_launch_rows(p) // rows) * -(-uses // columns)
     waves = 2 if uses > 32 else 4 if p.bits > 8 else 8 if p.bits > 4 or uses > 16 else 16
     shortest = 512 if uses <= 16 else 1024  # or the partial sums would be as large as the weights
+    if _unpacks_cheaply(p):
+        waves, shortest = 3 if uses <= 16 else 2, 512
     most = max(min(waves * target.processors // programs, p.k // shortest, max(8, 256 // programs)), 1)
-    return next((split for split in range(most, most // 2, -1) if p.k % (split * 128) == 0), most)
+    return next((split for split in range(most, most // 2, -1) if p.k % (split * length) == 0), most)
 
 
-def _tiles(p: Problem, split: int) -> Candidates:
+def _tiles(p: Problem, target: Target, split: int) -> Candidates:
     """The formula is on the left, where the matrix unit takes it from registers."""
-    rows, columns = _tile(p)
-    for most, stages in ((128, 3 + (split == 1)), (64, 3), (32, 2)):
+    rows, columns, length = _tile(p, target)
+    deep = (rows, columns) != (128, 32) if _unpacks_cheaply(p) else split == 1  # so that two fit on a processor
+    for most, stages in dict.fromkeys(((length, 3 + deep), (128, 3 + deep), (64, 3), (32, 2))):
         block_k = power_of_two(-(-p.k // split), 32, most)
         tile = {"block_m": rows, "block_n": columns, "block_k": block_k, "stages": stages}
         yield tile | {
@@ -80,13 +94,13 @@ def matvec(p: Problem, target: Target) -> Candidates:
 
 
 def tiled(p: Problem, target: Target) -> Candidates:
-    return _tiles(p, 1)
+    return _tiles(p, target, 1)
 
 
 def decompose_k(p: Problem, target: Target) -> Candidates:
     best = _split(p, target)
     for k_split in dict.fromkeys(max(split, 2) for split in (best, best // 2, 2 * best)):
-        yield from ({"k_split": k_split, **tile} for tile in _tiles(p, k_split))
+        yield from ({"k_split": k_split, **tile} for tile in _tiles(p, target, k_split))
 
 
 HEURISTICS = {"decompose_k": decompose_k, "matvec": matvec, "tiled": tiled}

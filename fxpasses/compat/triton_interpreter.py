@@ -65,8 +65,12 @@ def _repaired(function: Any) -> Iterator[None]:
         rounded = torch.tensor(source.data.astype(np.float32), device="cpu").bfloat16()
         return _TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    def binary_op_with_booleans(*operands: Any) -> Any:
-        result = binary_op(*operands)
+    def binary_op_of_any_type(left: Any, right: Any, op: Any) -> Any:
+        if left.dtype.scalar == tl.bfloat16:
+            wide = binary_op(cast_narrow_floats(left, tl.float32), cast_narrow_floats(right, tl.float32), op)
+            result = wide if wide.data.dtype == np.bool_ else cast_narrow_floats(wide, tl.bfloat16)
+        else:
+            result = binary_op(left, right, op)
         return _TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     def dot_in_float32(a: Any, b: Any, *rest: Any) -> Any:
@@ -93,7 +97,7 @@ def _repaired(function: Any) -> Iterator[None]:
     patch(interpreter.ReduceOps, "apply_impl", reduce_with_numpy)
     patch(builder, "cast_impl", cast_narrow_floats)
     patch(builder, "create_fp_to_fp", lambda source, kind, rounding: cast_narrow_floats(source, kind))
-    patch(builder, "binary_op", binary_op_with_booleans)
+    patch(builder, "binary_op", binary_op_of_any_type)
     patch(builder, "create_dot", dot_in_float32)
     patch(builder, "create_assert", check)
     patch(builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False))

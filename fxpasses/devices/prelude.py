@@ -45,6 +45,19 @@ def and_xor(bits, mask, flip):
 
 
 @triton.jit
+def shr_and_xor(bits, by, mask, flip):
+    """((bits >> by) & mask) ^ flip, for two int16 in one register. The mask has to clear the bits that shift in."""
+    code: tl.constexpr = "{ .reg .b32 t; and.b32 t, $2, 15; shr.u32 t, $1, t; lop3.b32 $0, t, $3, $4, 0x6a; }"
+    return tl.inline_asm_elementwise(code, "=r,r,r,r,r", [bits, by, mask, flip], dtype=tl.int16, is_pure=True, pack=2)
+
+
+@triton.jit
+def beside(left, right):
+    """Two tiles as one that is twice as wide."""
+    return tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), [left.shape[0], 2 * left.shape[1]])
+
+
+@triton.jit
 def lane(zero):
     """A scalar that differs from thread to thread: its place in the warp."""
     return tl.inline_asm_elementwise("mov.u32 $0, %laneid; // $1", "=r,r", [zero], dtype=tl.int32, is_pure=True, pack=1)
@@ -56,6 +69,15 @@ def from_lane(value, lanes):
     return tl.inline_asm_elementwise(
         "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [value, lanes], dtype=tl.float32, is_pure=True, pack=1
     )
+
+
+@triton.jit
+def from_lanes(value, lanes, by):
+    """The same for 16-bit values, two to a register. A lane is the five bits of an int16 from bit `by` on."""
+    code: tl.constexpr = """{ .reg .b32 a, b;
+        and.b32 a, $3, 15; shr.u32 a, $2, a; shr.u32 b, a, 16;
+        shfl.sync.idx.b32 a, $1, a, 31, -1; shfl.sync.idx.b32 b, $1, b, 31, -1; prmt.b32 $0, a, b, 0x5410; }"""
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", [value, lanes, by], dtype=value.dtype, is_pure=True, pack=2)
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -91,14 +92,62 @@ def test_formats_at_real_sizes(cuda_target, name, rows):
 
 @pytest.mark.parametrize("rows", [1, 4])
 def test_words_are_loaded_once_and_scales_leave_the_sum(kernel_target, rows):
-    form = FORMATS["int4"]
+    form = Format(group=256)
     (kernel,) = check(
-        kernel_target, linear(form), arguments(form, rows, 64, 256, torch.bfloat16, kernel_target.device)
+        kernel_target, linear(form), arguments(form, rows, 64, 512, torch.bfloat16, kernel_target.device)
     ).kernels
     if rows == 1:  # 32 weights in one access, their 32 factors in four, and one scale
         assert [kernel.source.count(f"None, {length}, {length})") for length in (16, 8, 1)] == [1, 4, 1]
     else:
         assert kernel.source.count("tl.load(") == 3 and "+= tl.dot(" in kernel.source
+
+
+IN_PAIRS = {
+    "zero points": FORMATS["int4_zeros"],
+    "words": Format(word=torch.int32, spelling="shifts", zero_point="integer", group=32),
+    "words by cat": Format(word=torch.int32, spelling="cat", group=16),
+    "signed": Format(2, torch.int8, signed=True, zero_point="none", group=16),
+    "signed shorts": Format(8, torch.int16, signed=True, zero_point="none", group=16),
+    "table": FORMATS["nf4"],
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", IN_PAIRS)
+def test_weights_that_are_unpacked_in_pairs_are_eagers_to_the_bit(kernel_target, name, dtype):
+    form, length = IN_PAIRS[name], 512
+    _, *weight = arguments(form, 1, 24, length, dtype, kernel_target.device)
+    compiled = kernel_target.compile(linear(form), dynamic=False)
+    for x in torch.eye(length, dtype=dtype, device=kernel_target.device)[torch.randperm(length)[:64]].chunk(2):
+        assert torch.equal(compiled(x, *weight), linear(form)(x, *weight))
+    assert "prelude.beside" in kernel_target.explain(linear(form), dynamic=False)(x, *weight).kernels[0].source
+
+
+@pytest.mark.parametrize("name", ["zero points", "words"])
+def test_two_packed_weights_share_the_rows_that_they_multiply(kernel_target, name):
+    def fn(x, *weights):
+        return F.linear(x.T, form.expand(*weights[:4])) + F.linear(x.T, form.expand(*weights[4:]))
+
+    form, device = IN_PAIRS[name], kernel_target.device
+    weights = [tensor for _ in range(2) for tensor in form.make(40, 384, torch.bfloat16, device)]
+    (kernel,) = check(kernel_target, fn, (torch.randn(384, 5, device=device).bfloat16(), *weights)).kernels
+    assert kernel.source.count("tl.dot(") == 2 and len(re.findall(r"tl\.load\(.* n\b", kernel.source)) == 1
+
+
+@pytest.mark.parametrize("only", [["tiled"], ["decompose_k"]])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("name", ["divided", "reciprocal", "table"])
+def test_what_lies_past_the_end_of_k_stays_out_of_the_sum(kernel_target, name, bits, only):
+    def fn(x, words, scales, table):
+        numbers = torch.stack((words & 15, words >> 4), -1) if bits == 4 else words & 15
+        numbers = numbers.view(len(words), -1, 32)
+        if name == "table":
+            return F.linear(x, (table[numbers.long()] * scales).flatten(1))
+        return F.linear(x, (numbers / scales if name == "divided" else scales / numbers).flatten(1))
+
+    x, words, scales, _, _ = arguments(Format(bits, group=32), 3, 20, 672, torch.bfloat16, kernel_target.device)
+    table = torch.linspace(0, 1, 16, device=x.device).log().bfloat16()
+    check(kernel_target, fn, (x, words | 0x11, scales, table), templates=only)
 
 
 @pytest.mark.parametrize("size", [1e-35, 1e35])
@@ -203,6 +252,13 @@ def test_many_rows_expand_each_weight_in_turn_into_one_buffer():
 
     plan = tuned_for(H100, layers, torch.empty(4096, 2048).bfloat16(), *weights).plan
     assert [step in plan.launches for step in plan.steps] == [True, False] * 4, "so the arena gives them one place"
+
+
+@pytest.mark.parametrize(("name", "block"), [("int2", 4096), ("int8", 2048)])
+def test_a_program_expands_more_numbers_the_narrower_they_are(name, block):
+    inputs = FORMATS[name].make(4096, 4096, torch.bfloat16, "cpu")
+    (launch,) = tuned_for(H100, lambda *weight: FORMATS[name].expand(*weight), *inputs).plan.launches
+    assert launch.programs == 4096 * 4096 // block
 
 
 @pytest.mark.parametrize(("name", "is_whole"), [("int8", True), ("fp8", True), ("int4", False), ("nf4", False)])

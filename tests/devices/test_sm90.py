@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import triton
 
 import fxpasses
+from benchmarks.formats import FORMATS
 from fxpasses import devices
 from fxpasses.devices.building import compile_kernel
 from fxpasses.executable.kernels import Variant
@@ -68,7 +69,7 @@ def build(monkeypatch, tmp_path):
         return Machine(source.template, kernel.asm["ptx"], listing, stack_bytes, kernel.metadata.shared, cells)
 
     def build(fn, shapes, symbolic_rows=False, **options):
-        args = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+        args = [shape if torch.is_tensor(shape) else torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
         for arg in args if symbolic_rows else ():
             if len(arg) == len(args[0]):
                 torch._dynamo.mark_dynamic(arg, 0)
@@ -184,6 +185,17 @@ def test_a_product_reads_its_operands_128_bits_at_a_time(build, template):
     widths = kernel.widths("ld")
     assert widths.count(128) > len(widths) // 2  # the rest are the epilogue's
     assert ("mma" in kernel.ptx) == (template != "matvec")
+
+
+@pytest.mark.parametrize(
+    ("name", "length"), [("int4", 4096), ("int4", 11008), ("int4_zeros", 4096), ("int4_words", 4096), ("nf4", 4096)]
+)
+def test_packed_weights_reach_the_matrix_unit_in_registers(build, monkeypatch, name, length):
+    monkeypatch.setattr(Collector, "target", lambda self, device: replace(H100, ptx=True))
+    weight = FORMATS[name].make(1024, length, torch.bfloat16, "cpu")
+    kernel = build(lambda x, *weight: F.linear(x, FORMATS[name].expand(*weight)), [(16, length), *weight])[0]
+    assert kernel.shared_bytes < 64 << 10, "the unpacked tile would take 32 KiB more"
+    assert kernel.sass.count("HMUL2") == 64 and "FMUL" not in kernel.sass, "a thread scales its 128 weights in pairs"
 
 
 @pytest.mark.parametrize("batch", [1, 16])
