@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 import fxpasses
 from benchmarks.attention_variants import VARIANTS, variant
@@ -99,6 +99,18 @@ def test_log_sum_exp_and_rows_with_nothing_to_see(kernel_target):
     ours = with_gradients(kernel_target.compile(lambda *x: loss(flex, *x), fullgraph=True), inputs, (), upstream)
     same(ours, with_gradients(partial(loss, partial(exact, mask_mod=late)), inputs, (), upstream), **CLOSE)
     assert not ours[0][:, :, :20, :16].any() and not ours[1][:, :, :20].any()
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(40, 40), (2, 600)])
+def test_the_highest_score_of_each_row(cuda_target, queries, keys):
+    """torch refuses to return it on a CPU."""
+
+    def fn(q, k, v):
+        return flex_attention(q, k, v, block_mask=mask, return_aux=AuxRequest(max_scores=True))[1].max_scores
+
+    mask = create_block_mask(lambda b, h, i, j: j < 9 * i, None, None, queries, keys, cuda_target.device, 16)
+    inputs = operands(cuda_target.device, torch.float32, 1, 2, 2, queries, keys, 16)
+    same(cuda_target.compile(fn, fullgraph=True)(*inputs), fn(*inputs), **CLOSE)
 
 
 def test_blocks_are_skipped_or_left_unmasked_as_listed(kernel_target):
