@@ -22,6 +22,7 @@ from fxpasses.codegen.ir.values import (
     Load,
     Value,
     apply,
+    as_float,
     cast,
     const,
     indirect,
@@ -83,7 +84,7 @@ class QuickFloats(Rewriter):
             return self._of_field(field, offset)
         middle = 3 << (_MANTISSA - 1)
         bits = cast(self(number), torch.int32) + ((_UNIT_EXPONENT - 1 << _MANTISSA) + middle)
-        return Apply("as_float", torch.float32, (bits,)) + (offset - middle)
+        return as_float(bits) + (offset - middle)
 
     def _of_field(self, field: Field, offset: int) -> Value:
         """The field stays where it is, in the mantissa of a float whose exponent makes its lowest bit count 1."""
@@ -94,7 +95,7 @@ class QuickFloats(Rewriter):
         half = field.signed << (field.width - 1)  # with its sign bit flipped, a field is this much too large
         mask, flip = ((1 << field.width) - 1) << at, (_UNIT_EXPONENT - at << _MANTISSA) | (half << at)
         bits = apply("and_xor", word, mask, flip) if self.has_ptx else (word & mask) ^ flip
-        return Apply("as_float", torch.float32, (bits,)) + (offset - half - (1 << (_MANTISSA - at)))
+        return as_float(bits) + (offset - half - (1 << (_MANTISSA - at)))
 
     def _word(self, field: Field) -> tuple[Value, int]:
         """The compiler sees that the parts came from one register, and so spends nothing on joining them."""

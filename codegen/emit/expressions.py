@@ -171,7 +171,7 @@ class Expressions:
 
     def base(self, buffer: Buffer, dtype: torch.dtype, index: Index) -> tuple[str, Index]:
         """A pointer, and the index from there."""
-        base, kind = self._bases[buffer, dtype], "*" + syntax.TYPES[dtype][1]
+        base, kind = self._bases.get((buffer, dtype), 0), "*" + syntax.TYPES[dtype][1]
         return self._parameter(Pointer(buffer, dtype, base * dtype.itemsize), "p", kind), index - base
 
     def address(self, buffer: Buffer, dtype: torch.dtype, index: Index) -> str:

@@ -11,7 +11,7 @@ from fxpasses.codegen.emit.conversions import QuickFloats, shifted, source_of
 from fxpasses.codegen.ir.bits import Field, Intervals, field_of
 from fxpasses.codegen.ir.factors import unrounded
 from fxpasses.codegen.ir.node import walk
-from fxpasses.codegen.ir.values import INTEGERS, Apply, Const, Value, apply, cast, const, where
+from fxpasses.codegen.ir.values import INTEGERS, Apply, Const, Value, apply, as_float, cast, const, where
 
 Pairs = dict[Value, list[Value]]  # for a loaded byte, the two that make up the 16 bits around it
 
@@ -25,6 +25,10 @@ def in_halves(operand: Value, has_ptx: bool, pairs: Pairs) -> Value:
 
 def halfword(word: Value, offset: int) -> Value:
     return cast(apply("shr", word, offset) if offset else word, torch.int16)
+
+
+def of_bytes(low: Value, high: Value) -> Value:
+    return (cast(low, torch.int16) & 255) | apply("shl", cast(high, torch.int16), 8)
 
 
 class _Narrowing:
@@ -89,7 +93,7 @@ class _Narrowing:
             bits = apply("shr_and_xor", word, at - place, mask, flip)
         else:
             bits = (apply("shr", word, at - place) & mask) ^ flip
-        return Apply("as_float", self.dtype, (bits,)) - excess
+        return as_float(bits, self.dtype) - excess
 
     def _looked_up(self, value: Value) -> Value | None:
         table = self.quick.table_of(value)
@@ -103,6 +107,5 @@ class _Narrowing:
 
     def _halfword(self, field: Field) -> tuple[Value, int]:
         if pair := self.pairs.get(field.load):
-            low, high = (cast(self.quick(byte), torch.int16) for byte in pair)
-            return (low & 255) | apply("shl", high, 8), field.offset + 8 * pair.index(field.load)
+            return of_bytes(*map(self.quick, pair)), field.offset + 8 * pair.index(field.load)
         return halfword(self.quick(field.load), field.offset // 16 * 16), field.offset % 16

@@ -8,13 +8,16 @@ import textwrap
 from collections.abc import Sequence, Set
 from typing import Any
 
+import torch
+
 from fxpasses.codegen.emit.body import Body, write_body
 from fxpasses.codegen.emit.expressions import INDENT
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index
+from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.sizes import Size, normal
 from fxpasses.codegen.ir.steps import Tiled
-from fxpasses.codegen.ir.values import Below
+from fxpasses.codegen.ir.values import Below, Load
 from fxpasses.executable.kernels import Source
 from fxpasses.executable.target import Target
 
@@ -135,6 +138,8 @@ def reach_of(group: Sequence[Tiled]) -> tuple[Size, ...]:
     bounds: list[Size] = []
     for kernel in (tiled.kernel for tiled in group):
         bounds += [axis.extent for axis in kernel.axes]
+        # Packed words may be read by the byte.
+        bounds += [load.buffer.nbytes for load in find(Load, kernel.dots) if load.dtype == torch.int32]
         for node in kernel.nodes:
             if isinstance(node, Axis):
                 bounds.append(node.extent)

@@ -17,20 +17,13 @@ from fxpasses.codegen.emit.expressions import Expressions
 from fxpasses.codegen.ir.bits import unchecked
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.factors import factors_of, is_finite_past_the_end, multiplied, pulled_out, unrounded
-from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, dense_strides, finer_axes, weighted_sum
+from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, finer_axes, flat_index
 from fxpasses.codegen.ir.masks import simplified
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
 from fxpasses.codegen.ir.placement import Placement
 from fxpasses.codegen.ir.sizes import ceil_div
 from fxpasses.codegen.ir.steps import Dim, Kernel
-from fxpasses.codegen.ir.values import (
-    Dot,
-    Load,
-    Substitution,
-    Value,
-    below,
-    cast,
-)
+from fxpasses.codegen.ir.values import Dot, Indirect, Load, Substitution, Value, below, cast
 
 _WIDEST_ACCESS = 16  # bytes
 
@@ -64,11 +57,16 @@ class Operands(Expressions):
                 text = self.flattened(self._quick(value), digits, down, across)
             else:
                 text = self.spread(self(self._quick(operand)), operand.axes, operand.axes | {down.axis, across.axis})
-            is_zero_filled = isinstance(operand, Load) and k in operand.axes
-            is_cancelled = k is across.axis and is_finite_past_the_end(operand, k)  # by the right operand's zeros
-            mask = "" if is_zero_filled or is_cancelled else self.mask([k])
+            mask = self.edge_of(operand, k, is_left=k is across.axis)
             self.tiles[operand] = f"tl.where({mask}, {text}, {syntax.zero(operand.dtype)})" if mask else text
         return self.tiles[operand]
+
+    def edge_of(self, operand: Value, k: Axis, is_left: bool) -> str:
+        """The mask that it needs, so that past the end of K the right operand is zero and the left one finite."""
+        if not (mask := self.mask([k])) or any(k in index.axes for index in find(Indirect, [operand])):
+            return mask  # a table that a warp holds answers there too
+        is_zero_filled = isinstance(operand, Load) and k in operand.axes
+        return "" if is_zero_filled or (is_left and is_finite_past_the_end(operand, k)) else mask
 
     def _quick(self, operand: Value) -> Value:
         if is_plain(operand) or operand.dtype.itemsize == 1:
@@ -92,7 +90,7 @@ class Operands(Expressions):
         while found := finer_axes(digits, walk([value])):
             old, *parts = found
             digits[digits.index(old) : digits.index(old) + 1] = parts
-            value = Substitution({old: weighted_sum(parts, dense_strides([part.extent for part in parts]))})(value)
+            value = Substitution({old: flat_index(parts)})(value)
         return value, digits
 
     def flattened(self, value: Value, digits: Sequence[Axis], *dims: Dim) -> str:

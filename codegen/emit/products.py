@@ -69,15 +69,21 @@ def _on_the_matrix_unit(out: Operands, dots: Sequence[Dot], tiling: Tiling, dims
     turned = Substitution({k: down.axis.index})
     sums = [_zeros(out, dot, m, n) for dot in dots]
     _prefetch(out, dots, tiling)
+    is_few, by_rows = n.block <= _FEW_USES, {}
     with out.across(across, down):
         for dot, acc in zip(dots, sums, strict=True):
-            rest, factor, tiles = dot.left, None, None
-            if n.block <= _FEW_USES:
-                rest, factor = out.without_factor(dot.left, across)
-                tiles = unpacked(out, rest, dot.right, m, n, across, 32 * tiling.warps)
-            left, right = tiles or (out.tile(rest, m, across, k), out.tile(turned(dot.right), down, n, down.axis))
+            rest, factor = out.without_factor(dot.left, across) if is_few else (dot.left, None)
+            if is_few and (words := unpacked(out, rest, across, m, tiling.warps)):
+                left, right = words.tile(tiling.warps), words.reordered(dot.right, n)
+            else:
+                if words := unpacked(out, dot.left, m, across, tiling.warps):
+                    by_rows[acc], factor = words, None
+                left = words.tile(tiling.warps) if words else out.tile(rest, m, across, k)
+                right = out.tile(turned(dot.right), down, n, down.axis)
             product = syntax.dot(left, right, None if factor else acc, dot.left.dtype, tiling)
             out.statement(f"{acc} += {product} * {out(factor)}" if factor else f"{acc} = {product}")
+    for acc, words in by_rows.items():
+        out.statement(f"{acc} = {words.restored(acc, n)}")
     out.names.update(zip(dots, sums, strict=True))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fxpasses.codegen.ir.index import Index
-from fxpasses.codegen.ir.node import Node, Rewriter
+from fxpasses.codegen.ir.node import Node, Rewriter, find
 from fxpasses.codegen.ir.values import FALSE, INTEGERS, TRUE, Apply, Const, Indirect, Load, Position, Value
 
 Interval = tuple[float, float]
@@ -73,11 +73,23 @@ def unchecked(value: Any) -> Any:
     """Without the tests that bounds settle, such as whether four bits lie inside a table of sixteen."""
     intervals = Intervals()
 
-    def drop(node: Node) -> Node:
-        match node:
+    def settled(test: Value) -> Value:
+        match test:
+            case Apply("and", _, (left, right)):
+                return settled(left) & settled(right)
             case Apply("lt" | "le" as op, _, (left, right)) if left.dtype in INTEGERS:
                 (low, high), (least, most), slack = intervals[left], intervals[right], op == "le"
-                return TRUE if high < least + slack else FALSE if low >= most + slack else node
+                return TRUE if high < least + slack else FALSE if low >= most + slack else test
+        return test
+
+    def checks(value: Value) -> set[Indirect]:
+        return {index for index in find(Indirect, [value]) if index.mask is not FALSE}
+
+    def drop(node: Node) -> Node:
+        match node:
+            case Apply("where", _, (test, then, otherwise)) if isinstance(known := settled(test), Const):
+                taken = then if known is TRUE else otherwise
+                return taken if checks(taken) == checks(node) else node  # a bad index stays an error
             case Indirect(index, int(bound)) | Index(0, ((Indirect(index, int(bound)), 1),)):
                 is_inside = intervals[index][0] >= 0 and intervals[index][1] < bound
                 return Indirect(index, bound, FALSE).index if is_inside else node

@@ -273,6 +273,11 @@ def unflatten(flat: Index, sizes: Sequence[Size]) -> list[Index]:
     return [flat // strides[i] % size if i else flat // strides[i] for i, size in enumerate(sizes)]
 
 
+def flat_index(digits: Sequence[Axis]) -> Index:
+    """The row-major position that the axes stand for."""
+    return weighted_sum(digits, dense_strides([digit.extent for digit in digits]))
+
+
 def digits_of(flat: Axis, digits: Sequence[Axis]) -> dict[Axis, Index]:
     """The axes as digits of one that runs over them all."""
     return dict(zip(digits, unflatten(flat.index, [digit.extent for digit in digits]), strict=True))

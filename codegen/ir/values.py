@@ -160,7 +160,7 @@ class Apply(Value):
 
     def rebuild(self, *children: Any) -> Value:
         if self.op == "as_float":
-            return Apply(self.op, self.dtype, children)
+            return as_float(children[0], self.dtype)
         return cast(children[0], self.dtype) if self.op == "cast" else apply(self.op, *children)
 
     def __repr__(self) -> str:
@@ -286,6 +286,10 @@ def cast(value: Value, dtype: torch.dtype) -> Value:
     if dtype in INTEGERS[:3] and value.dtype.is_floating_point:
         return cast(cast(value, torch.int64), dtype)  # wraps as eager does, where a direct conversion saturates
     return Apply("cast", dtype, (value,))
+
+
+def as_float(bits: Value, dtype: torch.dtype = torch.float32) -> Value:
+    return Apply("as_float", dtype, (bits,))
 
 
 def apply(op: str, *operands: Any) -> Value:

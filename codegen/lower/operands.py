@@ -10,14 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fxpasses.codegen.ir.index import (
-    Axis,
-    constant,
-    dense_strides,
-    digits_of,
-    finer_axes,
-    weighted_sum,
-)
+from fxpasses.codegen.ir.index import Axis, constant, digits_of, finer_axes, flat_index
 from fxpasses.codegen.ir.masks import simplified
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
 from fxpasses.codegen.ir.program import LoweredStep, Program
@@ -95,7 +88,7 @@ def _operand(definitions: Definitions, now: int, step: Product, name: str, is_la
         steps = [*steps[: steps.index(unit)], outer, *packed, inner]
     places = {digit: index for axis in (b, s) for digit, index in digits_of(axis, digits[axis]).items()}
     back = Substitution(places | digits_of(k, steps))
-    order = back(weighted_sum(digits[k], dense_strides([digit.extent for digit in digits[k]])))
+    order = back(flat_index(digits[k]))
     bits = 8 * sum(size(load) for load in whole if 8 * size(load) > size(main)) * view.dtype.itemsize / nbytes
     is_in_words = main.dtype.itemsize >= 4 and bool(packed) and unit in digits[s]
     run = in_a_row * math.prod(digit.extent for digit in packed) if is_along_k or is_in_words else 0

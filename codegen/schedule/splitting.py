@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.index import Axis, Index, constant, dense_strides, digits_of, weighted_sum
+from fxpasses.codegen.ir.index import Axis, constant, digits_of, flat_index
 from fxpasses.codegen.ir.node import Rewriter, find
 from fxpasses.codegen.ir.program import ExpandedStep
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, power_of_two
@@ -110,7 +110,7 @@ def _in_two_stages(kernel: Kernel, reduction: Reduce, ways: int) -> list[Kernel]
     partial = Reduce(reduction.op, within, where(exists, body, identity(reduction.op, body.dtype)), body.dtype)
 
     partials, axes, second = _second_stage(kernel, reduction, share)
-    return [Kernel(axes, (Store(partials, _slot(axes), partial),), kernel.ops), second]
+    return [Kernel(axes, (Store(partials, flat_index(axes), partial),), kernel.ops), second]
 
 
 def _second_stage(kernel: Kernel, reduction: Reduce, share: Axis) -> tuple[Buffer, tuple[Axis, ...], Kernel]:
@@ -118,12 +118,8 @@ def _second_stage(kernel: Kernel, reduction: Reduce, share: Axis) -> tuple[Buffe
     axes = (share, *kernel.axes) if reduces_columns(kernel) else (*kernel.axes, share)
     dtype, across = reduction.body.dtype, Axis("r", share.extent)
     partials = Buffer("partials", "scratch", dtype, normal(kernel.numel * share.extent), rewritten=True)
-    loaded = Load(partials, dtype, Substitution({share: across.index})(_slot(axes)), TRUE)
+    loaded = Load(partials, dtype, Substitution({share: across.index})(flat_index(axes)), TRUE)
     return partials, axes, kernel.map(Rewriter(known={reduction: Reduce(reduction.op, across, loaded, dtype)}))
-
-
-def _slot(axes: Sequence[Axis]) -> Index:
-    return weighted_sum(axes, dense_strides([axis.extent for axis in axes]))
 
 
 def split_parts(kernel: Kernel) -> list[Kernel]:

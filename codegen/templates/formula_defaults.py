@@ -34,8 +34,13 @@ def ranking(p: Problem, target: Target) -> list[str]:
 
 
 def _unpacks_cheaply(p: Problem) -> bool:
-    """Its threads unpack two numbers at a time. Then memory is the limit again, and long blocks keep it busy."""
-    return p.bits < 8 and bool(p.run) and p.dtype.itemsize == 2 and _sides(p)[1] <= 32
+    """Its threads unpack two numbers along K at a time. Then memory is the limit, and long blocks keep it busy."""
+    return p.bits < 8 and p.run * p.bits > 64 and p.dtype.itemsize == 2 and _sides(p)[1] <= 32
+
+
+def _unpacks_rows(p: Problem) -> bool:
+    """A thread has to hold the four rows that share 16 bits, which takes a tile of 128."""
+    return p.bits < 8 and p.across and not p.run and p.dtype.itemsize == 2 and _sides(p)[1] <= 64
 
 
 def _launch_rows(p: Problem) -> int:
@@ -44,7 +49,7 @@ def _launch_rows(p: Problem) -> int:
 
 def _tile(p: Problem, target: Target) -> tuple[int, int, int]:
     own, uses = _sides(p)
-    is_tall = _unpacks_cheaply(p) and p.batch * _launch_rows(p) > 2 * 64 * target.processors
+    is_tall = _unpacks_rows(p) or (_unpacks_cheaply(p) and p.batch * _launch_rows(p) > 2 * 64 * target.processors)
     length = 256 if _unpacks_cheaply(p) and p.k % 256 == 0 else 128
     return power_of_two(own, 16, 128 if is_tall else 64), power_of_two(uses, 16, 128), length
 
@@ -56,6 +61,8 @@ def _split(p: Problem, target: Target) -> int:
     shortest = 512 if uses <= 16 else 1024  # or the partial sums would be as large as the weights
     if _unpacks_cheaply(p):
         waves, shortest = 3 if uses <= 16 else 2, 512
+    elif _unpacks_rows(p):
+        waves, shortest = 4, 512
     most = max(min(waves * target.processors // programs, p.k // shortest, max(8, 256 // programs)), 1)
     return next((split for split in range(most, most // 2, -1) if p.k % (split * length) == 0), most)
 

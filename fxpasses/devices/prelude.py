@@ -58,6 +58,14 @@ def beside(left, right):
 
 
 @triton.jit
+def above(first, second, ROWS: tl.constexpr = 0):
+    """Two tiles as one that is twice as tall: all of the first and then the second, or some ROWS of each in turn."""
+    rows: tl.constexpr = ROWS if ROWS else first.shape[0]
+    both = tl.reshape(tl.join(first, second), [first.shape[0] // rows, rows, first.shape[1], 2])
+    return tl.reshape(tl.permute(both, 0, 3, 1, 2), [2 * first.shape[0], first.shape[1]])
+
+
+@triton.jit
 def lane(zero):
     """A scalar that differs from thread to thread: its place in the warp."""
     return tl.inline_asm_elementwise("mov.u32 $0, %laneid; // $1", "=r,r", [zero], dtype=tl.int32, is_pure=True, pack=1)

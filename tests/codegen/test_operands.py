@@ -109,6 +109,8 @@ IN_PAIRS = {
     "signed": Format(2, torch.int8, signed=True, zero_point="none", group=16),
     "signed shorts": Format(8, torch.int16, signed=True, zero_point="none", group=16),
     "table": FORMATS["nf4"],
+    "across": replace(FORMATS["int4_across"], group=32),
+    "across in bytes": Format(packed_along=0, transposed=True, group=64, table=True, zero_point="float"),
 }
 
 
@@ -116,20 +118,21 @@ IN_PAIRS = {
 @pytest.mark.parametrize("name", IN_PAIRS)
 def test_weights_that_are_unpacked_in_pairs_are_eagers_to_the_bit(kernel_target, name, dtype):
     form, length = IN_PAIRS[name], 512
-    _, *weight = arguments(form, 1, 24, length, dtype, kernel_target.device)
+    _, *weight = arguments(form, 1, 72, length, dtype, kernel_target.device)
     compiled = kernel_target.compile(linear(form), dynamic=False)
     for x in torch.eye(length, dtype=dtype, device=kernel_target.device)[torch.randperm(length)[:64]].chunk(2):
         assert torch.equal(compiled(x, *weight), linear(form)(x, *weight))
-    assert "prelude.beside" in kernel_target.explain(linear(form), dynamic=False)(x, *weight).kernels[0].source
+    source = kernel_target.explain(linear(form), dynamic=False)(x, *weight).kernels[0].source
+    assert f"tl.dot(prelude.{'beside' if form.packed_along else 'above'}(" in source
 
 
-@pytest.mark.parametrize("name", ["zero points", "words"])
+@pytest.mark.parametrize("name", ["zero points", "words", "across"])
 def test_two_packed_weights_share_the_rows_that_they_multiply(kernel_target, name):
     def fn(x, *weights):
         return F.linear(x.T, form.expand(*weights[:4])) + F.linear(x.T, form.expand(*weights[4:]))
 
     form, device = IN_PAIRS[name], kernel_target.device
-    weights = [tensor for _ in range(2) for tensor in form.make(40, 384, torch.bfloat16, device)]
+    weights = [tensor for _ in range(2) for tensor in form.make(72, 384, torch.bfloat16, device)]
     (kernel,) = check(kernel_target, fn, (torch.randn(384, 5, device=device).bfloat16(), *weights)).kernels
     assert kernel.source.count("tl.dot(") == 2 and len(re.findall(r"tl\.load\(.* n\b", kernel.source)) == 1
 
@@ -148,6 +151,44 @@ def test_what_lies_past_the_end_of_k_stays_out_of_the_sum(kernel_target, name, b
     x, words, scales, _, _ = arguments(Format(bits, group=32), 3, 20, 672, torch.bfloat16, kernel_target.device)
     table = torch.linspace(0, 1, 16, device=x.device).log().bfloat16()
     check(kernel_target, fn, (x, words | 0x11, scales, table), templates=only)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_an_entry_of_the_table_that_no_weight_takes_stays_out_of_the_sum(kernel_target, rows):
+    x, words, *_ = arguments(Format(8, group=0), rows, 24, 200, torch.bfloat16, kernel_target.device)
+    table = torch.linspace(0, 1, 16, device=x.device).log().bfloat16()
+    check(kernel_target, lambda x, words, table: F.linear(x, table[(words & 15).long()]), (x, words | 1, table))
+
+
+@pytest.mark.parametrize("name", ["int4", "int4_across", "int8"])
+def test_rows_that_are_broadcast_along_a_ragged_k(kernel_target, name):
+    form = replace(FORMATS[name], group=0)
+    x, *weight = arguments(form, 4, 72, 200, torch.bfloat16, kernel_target.device)
+    check(kernel_target, lambda x, *weight: linear(form)(x.expand(-1, 200), *weight), (x[:, :1], *weight))
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_zero_points_that_are_packed_and_shuffled_as_the_weights_are(kernel_target, rows):
+    def numbers(words):
+        shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device).view(2, 4).T
+        return (words[..., None, None] >> shifts & 15).flatten(-3)
+
+    def fn(x, words, zeros, scales):
+        return x @ ((numbers(words) - numbers(zeros)) * scales).flatten(0, 1)
+
+    device = kernel_target.device
+    words, zeros = (torch.randint(-(2**31), 2**31, (3, n, 18), dtype=torch.int32, device=device) for n in (64, 1))
+    x, scales = (torch.randn(size, device=device).half() for size in ((rows, 192), (3, 1, 144)))
+    assert "prelude.above" in check(kernel_target, fn, (x, words, zeros, scales)).kernels[0].source
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda w, i: w[i].int() >= 0, lambda w, i: torch.where(w[:3].int() < 0, w.float()[i], 0)]
+)
+def test_a_bad_index_is_an_error_where_bounds_settle_the_result(fn):
+    compiled = torch.compile(fn, backend="fxpasses", options={"interpret": True})
+    with pytest.raises(IndexError):
+        compiled(torch.ones(8, dtype=torch.uint8), torch.tensor([0, 99, 2]))
 
 
 @pytest.mark.parametrize("size", [1e-35, 1e35])

@@ -187,14 +187,12 @@ def test_a_product_reads_its_operands_128_bits_at_a_time(build, template):
     assert ("mma" in kernel.ptx) == (template != "matvec")
 
 
-@pytest.mark.parametrize(
-    ("name", "length"), [("int4", 4096), ("int4", 11008), ("int4_zeros", 4096), ("int4_words", 4096), ("nf4", 4096)]
-)
+@pytest.mark.parametrize(("name", "length"), [("int4", 11008), *((name, 4096) for name in FORMATS if "4" in name)])
 def test_packed_weights_reach_the_matrix_unit_in_registers(build, monkeypatch, name, length):
     monkeypatch.setattr(Collector, "target", lambda self, device: replace(H100, ptx=True))
     weight = FORMATS[name].make(1024, length, torch.bfloat16, "cpu")
     kernel = build(lambda x, *weight: F.linear(x, FORMATS[name].expand(*weight)), [(16, length), *weight])[0]
-    assert kernel.shared_bytes < 64 << 10, "the unpacked tile would take 32 KiB more"
+    assert kernel.shared_bytes < (32 if name == "int4_across" else 64) << 10, "an unpacked tile takes 32 KiB more"
     assert kernel.sass.count("HMUL2") == 64 and "FMUL" not in kernel.sass, "a thread scales its 128 weights in pairs"
 
 
