@@ -35,7 +35,7 @@ _UNIT_EXPONENT = 150  # that of the floats whose last bit counts 1
 
 
 @dataclass(frozen=True)
-class Table:
+class WarpTable:
     """A lookup in a small table. Each thread of a warp holds one entry, and hands it to those that ask."""
 
     load: Load
@@ -67,12 +67,12 @@ class QuickFloats(Rewriter):
             return where(table.mask, Apply("from_lane", torch.float32, (entry, asked)), 0)
         return super().visit(node)
 
-    def table_of(self, value: Value) -> Table | None:
+    def table_of(self, value: Value) -> WarpTable | None:
         load = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
         match load:
             case Load(index=Index(_, ((Indirect(number, int(size), checked), _),))) if self.has_ptx and size <= _WARP:
                 if checked is FALSE and 0 <= self.intervals[number][0] <= self.intervals[number][1] < size:
-                    return Table(load, number, size, self(load.mask))
+                    return WarpTable(load, number, size, self(load.mask))
         return None
 
     def _of_integer(self, number: Value, offset: int) -> Value:
