@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fxpasses.codegen.ir.values import INTEGERS
-from fxpasses.codegen.lower import strides
-from fxpasses.codegen.lower.rules import RULES, aten
+from fxpasses.codegen.lower import foreach, strides
+from fxpasses.codegen.lower.rules import RULES, aten, prims
 from fxpasses.compat.eager_rules import torch_decompositions
 from fxpasses.compat.operators import OpOverload
 from fxpasses.ops.facts import is_view_op
@@ -53,7 +53,9 @@ def user_decompositions() -> dict[OpOverload, Callable[..., Any]]:
 
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    return _built_in() | _USERS
+    # Dynamo spells some of an optimizer's steps with this op, which exists only once it has done so.
+    fused = {prims.fma.default: _multiply_add} if hasattr(prims, "fma") else {}
+    return _built_in() | fused | _USERS
 
 
 @cache
@@ -64,7 +66,7 @@ def _built_in() -> dict[OpOverload, Callable[..., Any]]:
         for op, rewrite in table.items()
         if op not in RULES and not is_view_op(op) and not any(word in str(op) for word in _KEPT_WHOLE)
     }
-    table |= strides.repairs(table)
+    table |= strides.repairs(table) | foreach.rewrites(table)
     ramps = (op for op in table if op.overloadpacket in (aten.linspace, aten.logspace))
     table |= {op: partial(_of_floats_only, table[op]) for op in ramps}
     resizings = (op for op in table if op.overloadpacket in (aten.upsample_bilinear2d, aten.upsample_bicubic2d))
@@ -86,6 +88,10 @@ def _of_floats_only(rewrite: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 def _of_float_images_only(rewrite: Callable[..., Any], image: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Eager resizes an image of integers in fixed point."""
     return NotImplemented if image.dtype in INTEGERS else rewrite(image, *args, **kwargs)
+
+
+def _multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return a * b + c
 
 
 def _take(x: Tensor, index: Tensor) -> Tensor:

@@ -140,6 +140,7 @@ ARITHMETIC: dict[Any, Callable[..., Value]] = {
     aten.rsub: lambda a, b, alpha=None: b - _scaled(a, alpha),
     aten.mul: lambda a, b: a * b,
     aten.div: _divide,
+    aten.true_divide: _divide,
     aten.floor_divide: _floor_divide,
     aten.remainder: _remainder,
     aten.fmod: _fmod,

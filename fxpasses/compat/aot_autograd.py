@@ -16,6 +16,7 @@ from torch import fx
 
 from fxpasses.compat.aot_cache import EntryStore, current_entries
 from fxpasses.compat.probing import private_apis_for
+from fxpasses.compat.varying_floats import varying_in_updates
 
 with private_apis_for("tracing"):
     from torch._dynamo.utils import counters
@@ -48,7 +49,7 @@ def run_aot_autograd(
     counters["aot_autograd"]["total"] += 1  # DDP's optimizer learns from this that the first call will be a fake one
     token = current_entries.set(entries)
     try:
-        with aot_config.patch(settings):
+        with aot_config.patch(settings), varying_in_updates():
             wrapped: Any = aot_module_simplified(
                 gm,
                 inputs,
