@@ -151,7 +151,7 @@ def compile_graph(gm: torch.fx.GraphModule) -> None:
     describe(executable, split.plan)
     assert write_routine(executable, InterpreterBackend(), frozenset(), labelled=False).code
     sized = SizedExecutable(executable, {}, context.kernels, None)
-    assert sized.needs and all(len(run.sized.after) == len(run.sized.steps) for run in sized.runs.values())
+    assert sized.needs and all(len(run.sized.scratch().after) == len(run.sized.steps) for run in sized.runs.values())
 
 
 def timed(name: str, size: int) -> Timing:

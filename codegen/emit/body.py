@@ -79,12 +79,14 @@ class _BodyWriter:
             self.out = Operands(self.kernel, unchanging, has_ptx)
         self.tile = frozenset(dim.axis for dim in tiled.dims)
         self.running_sums: dict[Store, str] = {}
+        self.unmade = list(self.kernel.stores)
 
     def write(self, program: str) -> None:
         self.out.share_out(self.tiled.dims, program)
         self.load_rows()
-        for reductions in _in_passes([node for node in self.kernel.nodes if isinstance(node, Reduce)]):
-            self.reduce(reductions)
+        passes = list(_in_passes([node for node in self.kernel.nodes if isinstance(node, Reduce)]))
+        for reductions in passes:
+            self.reduce(reductions, self.on_the_way() if reductions is passes[-1] else [])
         if isinstance(self.out, Operands):
             write_products(self.out, self.tiled)
         self.stores()
@@ -144,7 +146,17 @@ class _BodyWriter:
                     if not any(isinstance(node, Reduce | Scan) for node in walk([load])):
                         self.out(load)
 
-    def reduce(self, reductions: Sequence[Reduce]) -> None:
+    def inner_stores(self) -> list[Store]:
+        return [store for store in self.unmade if any(self.kernel.row in root.axes for root in store.roots)]
+
+    def on_the_way(self) -> list[Store]:
+        """The stores along the row, if they need no reduction's result and so no pass of their own."""
+        inner, kernel = self.inner_stores(), self.kernel
+        waits = any(isinstance(node, Reduce | Scan) for node in walk(root for store in inner for root in store.roots))
+        needed_later = {load.buffer.storage for load in kernel.loads if kernel.row not in load.axes}
+        return [] if waits or kernel.dots or not needed_later.isdisjoint(kernel.writes) else inner
+
+    def reduce(self, reductions: Sequence[Reduce], stores: Sequence[Store]) -> None:
         out, row = self.out, self.row(reductions[0].axis)
         reductions = [reduction for reduction in reductions if reduction not in out.names]
         if fits(row.axis.extent, row.block):
@@ -156,16 +168,18 @@ class _BodyWriter:
             self.running_softmax(reductions[0], total, row)
         elif reductions:
             sums = [self.accumulator(identity(r.op, r.dtype), self.tall, row) for r in reductions]
+            self.unmade = [store for store in self.unmade if store not in stores]
             out.eviction = "evict_last" if self.rereads() else "evict_first"
             with out.across(row):
                 for r, acc in zip(reductions, sums, strict=True):
                     term = self.term(r.body, r.axis, identity(r.op, r.dtype))
                     out.statement(f"{acc} = {syntax.operation(COMBINE[r.op], acc, term)}")
+                self.store_all(stores, self.tile | {row.axis})
             for r, acc in zip(reductions, sums, strict=True):
                 self.result(r, syntax.reduction(r.op, acc))
 
     def rereads(self) -> bool:
-        return any(self.kernel.row in store.value.axes for store in self.kernel.stores)
+        return any(self.kernel.row in store.value.axes for store in self.unmade)
 
     def sum_of_exponentials(self, peak: Reduce) -> Reduce | None:
         if peak.op != "max" or not peak.dtype.is_floating_point:
@@ -202,8 +216,8 @@ class _BodyWriter:
 
     def stores(self) -> None:
         row = self.kernel.row
-        inner = [s for s in self.kernel.stores if any(row in root.axes for root in s.roots)]
-        outer = [store for store in self.kernel.stores if store not in inner]
+        inner = self.inner_stores()
+        outer = [store for store in self.unmade if store not in inner]
         if row is not None and inner:
             dim = self.row(row)
             scans = find(Scan, (store.value for store in inner))

@@ -11,6 +11,7 @@ import sympy
 from fxpasses.codegen.emit.body import can_load_early
 from fxpasses.codegen.emit.expressions import Pointer
 from fxpasses.codegen.emit.launches import programs_of, reach_of, write_launch
+from fxpasses.codegen.emit.overwrites import overwrites
 from fxpasses.codegen.ir.buffers import Buffer, span
 from fxpasses.codegen.ir.padding import exact_symbols
 from fxpasses.codegen.ir.program import Program, ScheduledStep, predecessors
@@ -71,7 +72,8 @@ class _PlanWriter:
         )
         programs, reach = self.plain((programs_of(group), reach_of(group)))
         early = bool(unchanging) and any(map(can_load_early, group))
-        return KernelLaunch(source, programs, args, reach, target.dependent_launch, early, after)
+        pairs = tuple((self._position(read), self._position(written)) for read, written in overwrites(group))
+        return KernelLaunch(source, programs, args, reach, target.dependent_launch, early, after, pairs)
 
     def call(self, call: Call, after: tuple[int, ...]) -> LibraryCall:
         args, kwargs, results = self.plain((call.args, call.kwargs, call.results))

@@ -17,6 +17,7 @@ from fxpasses.codegen.ir.sizes import Size, distance_of, hint, normal, quotient,
 from fxpasses.codegen.ir.steps import Call, View
 from fxpasses.codegen.ir.values import DTYPES, FLOAT8S
 from fxpasses.codegen.lower.builder import Builder
+from fxpasses.codegen.lower.convolutions import writing_in_place
 from fxpasses.codegen.lower.rules import HIGHER_ORDER_RULES, RULES, NotGenerated, aten
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
 from fxpasses.compat.symbolic_sizes import floor_div, is_symbolic
@@ -73,6 +74,7 @@ class Lowering:
         self.outputs: tuple[Any, ...] = ()
         self.whole_sizes: dict[Buffer, tuple[Any, ...]] = {}
         self.first_input: dict[int, Buffer] = {}
+        self.makers: dict[Buffer, int] = {}  # the step that allocates each library call's result
         self.readers, self.wanted_whole = _count_readers(graph)
 
     def visit(self, node: fx.Node) -> None:
@@ -201,6 +203,7 @@ class Lowering:
         value = map_leaves(result, fake)
         opaque, random = not is_builtin(target), call is not None and call.draws()
         written = tuple(view.buffer for view in mutated)
+        self.makers |= {view.buffer: len(self.builder.steps) for view in allocated if view}
         self.builder.steps.append(Call(target, args, kwargs, tuple(allocated), written, opaque, random, node.name))
         return value
 
@@ -220,12 +223,19 @@ class Lowering:
                 extent = normal(first.offset + span(first.sizes, first.strides))
                 moved[first] = replace(first, buffer=Buffer(buffer.name, "output", first.dtype, extent))
                 builder.store(builder.define(moved[first], lambda at, first=first: builder.read(first, at)))  # type: ignore[misc]
-            elif buffer.role == "result":
+            elif buffer.role == "result" and not self.can_be_given(buffer):
                 copy = builder.copy_bits(buffer, "output")
                 moved.update({view: replace(view, buffer=copy) for view in (first, *others)})
             else:
                 builder.store(first).buffer.role = "output"
         return tuple(moved.get(view, view) if isinstance(view, View) else view for view in outputs)
+
+    def can_be_given(self, buffer: Buffer) -> bool:
+        """Has the call that would allocate the buffer write to it instead, if there is such a form of the call."""
+        steps = self.builder.steps
+        if call := writing_in_place(steps[self.makers[buffer]]):  # type: ignore[arg-type]
+            steps[self.makers[buffer]] = call
+        return call is not None
 
     def is_better_alone(self, view: View) -> bool:
         whole = hint(view.buffer.nbytes)

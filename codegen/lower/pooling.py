@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fxpasses.codegen.ir.index import Index, dense_strides, weighted_sum
-from fxpasses.codegen.ir.sizes import Size
+from fxpasses.codegen.ir.sizes import Size, product
 from fxpasses.codegen.ir.steps import View
 from fxpasses.codegen.ir.values import TRUE, Value, apply, below, cast, const, identity, inside, position, where, wide
 from fxpasses.codegen.lower.builder import Builder
@@ -98,8 +98,13 @@ def _over_covers(builder: Builder, windows: list[_Window], at: list[Index], term
     return builder.fold("sum", [window.covers for window in windows], formula, _MAX_UNROLL)
 
 
-def _place(windows: list[_Window], at: list[Index]) -> Value:
-    return position(weighted_sum(at[-len(windows) :], dense_strides([window.inputs for window in windows])))
+def _place(windows: list[_Window], at: list[Index]) -> Index:
+    return weighted_sum(at[-len(windows) :], dense_strides([window.inputs for window in windows]))
+
+
+def _place_type(windows: list[_Window]) -> torch.dtype:
+    count = product(window.inputs + 2 * window.length * window.dilation for window in windows)
+    return torch.int32 if type(count) is int and count < 1 << 31 else torch.int64
 
 
 def _maximum(builder: Builder, out: Sequence[View], x: View, windows: Any) -> Any:
@@ -112,14 +117,15 @@ def _maximum(builder: Builder, out: Sequence[View], x: View, windows: Any) -> An
 
     def winner(at: list[Index]) -> Value:
         # As in eager, the first maximum wins, but the last NaN: a NaN's place is negated to rank it.
-        best = _over_window(builder, "max", windows, at, element)
+        best, kind = _over_window(builder, "max", windows, at, element), _place_type(windows)
+        corner = _place(windows, [window.start(o) for window, o in zip(windows, at[-len(windows) :], strict=True)])
 
         def rank_of(source: list[Index], mask: Value) -> Value:
-            value, place = element(source, mask), _place(windows, source)
-            ranked = where(mask & apply("eq", value, best), place, identity("min", torch.int64))
+            value, place = element(source, mask), cast(position(_place(windows, source) - corner), kind)
+            ranked = where(mask & apply("eq", value, best), place, identity("min", kind))
             return where(apply("ne", value, value), -place, ranked)
 
-        return apply("abs", _over_window(builder, "min", windows, at, rank_of))
+        return position(corner) + cast(apply("abs", _over_window(builder, "min", windows, at, rank_of)), torch.int64)
 
     builder.define(out[0], lambda at: _over_window(builder, "max", windows, at, element))
     return builder.define(out[1], winner)
@@ -130,11 +136,14 @@ def _route(builder: Builder, out: View, grad: View, indices: View, windows: Any)
     if windows is None:
         return NotImplemented
     builder.store(grad)
-    builder.store(indices)  # or each input would search every window that covers it
+    builder.share(indices)  # or each input would search every window that covers it
+    kind = _place_type(windows)
 
     def formula(at: list[Index]) -> Value:
         def share(pooled: list[Index], mask: Value) -> Value:
-            won = apply("eq", builder.read(indices, pooled, mask), _place(windows, at))
+            won = apply(
+                "eq", cast(builder.read(indices, pooled, mask), kind), cast(position(_place(windows, at)), kind)
+            )
             return where(won, cast(builder.read(grad, pooled, mask), wide(out.dtype)), 0)
 
         return _over_covers(builder, windows, at, share)

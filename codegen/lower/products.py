@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from fxpasses.codegen.ir.index import coordinates, dense_order
-from fxpasses.codegen.ir.sizes import hint, product
+from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.steps import Call, Product, View
 from fxpasses.codegen.ir.values import FLOAT8S, HALVES
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import aten, rule
 
 
-def _product(builder: Builder, op: str, out: View, a: View, b: View, bias: View | None, alpha: Any, beta: Any) -> Any:
+def matrix_product(
+    builder: Builder, op: str, out: View, a: View, b: View, bias: View | None, alpha: Any, beta: Any
+) -> Any:
     plain_scales = all(isinstance(scale, int | float) for scale in (alpha, beta))
     if (
         out.dtype not in (*HALVES, torch.float32)
@@ -37,12 +38,12 @@ def _product(builder: Builder, op: str, out: View, a: View, b: View, bias: View 
 
 @rule(aten.mm.default, aten.bmm.default)
 def _mm(builder: Builder, out: View, a: View, b: View) -> Any:
-    return _product(builder, "mm" if len(a.sizes) == 2 else "bmm", out, a, b, None, 1, 0)
+    return matrix_product(builder, "mm" if len(a.sizes) == 2 else "bmm", out, a, b, None, 1, 0)
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
 def _addmm(builder: Builder, out: View, bias: View, a: View, b: View, beta: Any = 1, alpha: Any = 1) -> Any:
-    return _product(builder, "addmm" if len(a.sizes) == 2 else "baddbmm", out, a, b, bias, alpha, beta)
+    return matrix_product(builder, "addmm" if len(a.sizes) == 2 else "baddbmm", out, a, b, bias, alpha, beta)
 
 
 def _narrow(builder: Builder, op: str, call: Call, scales: Sequence[View] = (), bias: View | None = None) -> Any:
@@ -76,30 +77,3 @@ def _scaled_mm(
     arguments = a, b, scale_a, scale_b, bias, None, out_dtype, use_fast_accum
     call = Call(aten._scaled_mm.out, arguments, {"out": out}, mutates=(out.buffer,))
     return _narrow(builder, "scaled_mm", call, (scale_a, scale_b), bias)
-
-
-def _pixels(image: View) -> View | None:
-    """A channels-last image as a matrix with one row a pixel."""
-    at = coordinates(image.sizes)
-    in_order = [axis for index in (at[0], *at[2:], at[1]) for axis in index.axes]
-    if dense_order(image.address(at) - image.offset) != in_order:
-        return None
-    channels = image.sizes[1]
-    return replace(image, sizes=(product((image.sizes[0], *image.sizes[2:])), channels), strides=(channels, 1))
-
-
-@rule(aten.convolution.default)
-def _pointwise_convolution(
-    builder: Builder, out: View, x: View, weight: View, bias: View | None, stride: Any, padding: Any, dilation: Any,
-    transposed: bool, output_padding: Any, groups: int,
-) -> Any:  # fmt: skip
-    """A 1x1 convolution of a channels-last image is a product, and so can take an epilogue.
-
-    float32 stays with the library, where convolutions have a TF32 setting of their own.
-    """
-    plain = not transposed and groups == 1 and {*weight.sizes[2:], *stride} == {1} and set(padding) == {0}
-    pixels, result = _pixels(x), _pixels(out)
-    if not plain or out.dtype not in HALVES or pixels is None or result is None:
-        return NotImplemented
-    matrix = replace(weight, sizes=weight.sizes[1::-1], strides=weight.strides[1::-1])
-    return _product(builder, "mm" if bias is None else "addmm", result, pixels, matrix, bias, 1, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,9 +14,11 @@ from fxpasses.codegen.ir.index import Axis, Index, constant, coordinates, dense_
 from fxpasses.codegen.ir.sizes import Size, hint, product
 from fxpasses.codegen.ir.steps import Store, View, loop_nest
 from fxpasses.codegen.ir.values import Scan, Value, apply, cast, const, identity, position, where, wide
-from fxpasses.codegen.lower.builder import Builder
+from fxpasses.codegen.lower.builder import Builder, ElementFormula
 from fxpasses.codegen.lower.rules import along, aten, number, prims, rule
+from fxpasses.compat.symbolic_sizes import floor_div
 
+_LONGEST_HELD_RUN, _LONGEST_HELD_COLUMN = 1 << 14, 1 << 11
 _LONGEST_SCAN = 1 << 16  # one program walks each row, so the library is faster on a few very long ones
 
 
@@ -39,6 +42,12 @@ class _Rows:
     @property
     def count(self) -> Size:
         return product(self.x.sizes[d] for d in self.dims)
+
+    @property
+    def are_long(self) -> bool:
+        """Whether no program could hold one, so that each pass over them reads memory again."""
+        is_a_run = any(self.x.strides[d] == 1 and self.x.sizes[d] != 1 for d in self.dims)
+        return hint(self.count) > (_LONGEST_HELD_RUN if is_a_run else _LONGEST_HELD_COLUMN)
 
     def kept(self, at: list[Index]) -> list[Index]:
         """An element of the result, whether or not that keeps the reduced dimensions, as a row of x."""
@@ -103,27 +112,59 @@ def _mean(builder: Builder, out: View, x: View, dim: Any = None, keepdim: bool =
     builder.define(out, lambda at: rows.mean(at, wide(out.dtype)))
 
 
+def _squares(rows: _Rows, at: list[Index], center: Value) -> Value:
+    """A sum of raw squares would lose the variance of values with a large mean."""
+    return rows.fold("sum", at, lambda x, _: (cast(x, center.dtype) - center) * (cast(x, center.dtype) - center))
+
+
+def _in_two_passes(rows: _Rows, dtype: torch.dtype) -> tuple[ElementFormula, ElementFormula]:
+    """Each row's mean, and its sum of squared distances from that."""
+    mean = rows.statistic(dtype, lambda at: rows.mean(at, dtype))
+    return mean, lambda at: _squares(rows, at, mean(at))
+
+
+def _in_one_pass(rows: _Rows, dtype: torch.dtype) -> tuple[ElementFormula, ElementFormula]:
+    """The same, from distances to a typical element. That is the median of five, so that no outlier is taken."""
+    count, sizes = number(rows.count, dtype), rows.x.sizes
+
+    def typical(at: list[Index]) -> Value:
+        def sample(k: int) -> Value:
+            place = rows.kept(at)
+            for turn, dim in enumerate(rows.dims):
+                tenths = 2 * ((k + 2 * turn) % 5) + 1
+                place = along(place, dim, constant(floor_div(sizes[dim] * tenths, 10)))
+            return cast(rows.builder.read(rows.x, place), dtype)
+
+        found = _median(*map(sample, range(5)))
+        return where(apply("abs", found) < math.inf, found, 0)
+
+    pivot = rows.statistic(dtype, typical)
+    total = rows.statistic(dtype, lambda at: rows.fold("sum", at, lambda x, _: cast(x, dtype) - pivot(at)))
+    squares = rows.statistic(dtype, lambda at: _squares(rows, at, pivot(at)))
+    return (
+        lambda at: pivot(at) + total(at) / count,
+        lambda at: apply("max", squares(at) - total(at) * (total(at) / count), 0),
+    )
+
+
+def _median(a: Value, b: Value, c: Value, d: Value, e: Value) -> Value:
+    low, high = partial(apply, "min"), partial(apply, "max")
+    f, g = high(low(a, b), low(c, d)), low(high(a, b), high(c, d))  # the middle two of four
+    return high(low(f, g), low(high(f, g), e))
+
+
 @rule(aten.var.correction, aten.var_mean.correction, prims.var)
 def _variance(
     builder: Builder, out: Any, x: View, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> None:
     variance, *wanted_mean = out if isinstance(out, tuple | list) else (out,)
     rows, dtype = _Rows.of(builder, x, dim), wide(variance.dtype)
-    mean = rows.statistic(dtype, lambda at: rows.mean(at, dtype))
+    mean, squares = (_in_one_pass if rows.are_long else _in_two_passes)(rows, dtype)
     freedom = rows.count - (1 if correction is None else correction)
     divisor = (
         number(max(freedom, 0), dtype) if isinstance(freedom, int | float) else apply("max", number(freedom, dtype), 0)
     )
-
-    def formula(at: list[Index]) -> Value:
-        # Two passes: a sum of raw squares would lose the variance of values with a large mean.
-        center = mean(at)
-        return (
-            rows.fold("sum", at, lambda value, _: (cast(value, dtype) - center) * (cast(value, dtype) - center))
-            / divisor
-        )
-
-    builder.define(variance, formula)
+    builder.define(variance, lambda at: squares(at) / divisor)
     for view in wanted_mean:
         builder.define(view, mean)
 

@@ -8,8 +8,8 @@ from itertools import pairwise
 from fxpasses.codegen.ir.index import Axis, Index, constant, finer_axes
 from fxpasses.codegen.ir.node import Node
 from fxpasses.codegen.ir.sizes import hint, normal, product
-from fxpasses.codegen.ir.steps import Kernel
-from fxpasses.codegen.ir.values import Substitution
+from fxpasses.codegen.ir.steps import Kernel, Store
+from fxpasses.codegen.ir.values import Load, Substitution
 
 
 def split_axis(kernel: Kernel, nodes: Iterable[Node]) -> Kernel | None:
@@ -49,6 +49,13 @@ def product_axes(kernel: Kernel) -> tuple[list[Axis], list[Axis], list[Axis]]:
     rows = [axis for axis in kernel.axes if axis in left and axis not in right]
     columns = [axis for axis in kernel.axes if axis in right and axis not in left]
     return [axis for axis in kernel.axes if axis not in rows + columns], rows, columns
+
+
+def unit_axes(kernel: Kernel, accesses: Iterable[Load | Store]) -> list[Axis]:
+    """For each access that varies along all of the kernel's axes, the one along which it runs through memory."""
+    axes = [*kernel.axes, *filter(None, [kernel.row])]
+    whole = (access.index for access in accesses if access.index.axes.issuperset(axes))
+    return [axis for index in whole for axis in axes if index.stride(axis) == 1]
 
 
 def reduces_columns(kernel: Kernel) -> bool:

@@ -9,7 +9,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.index import Axis, Index, dense_order, dense_strides, digits_of, solve, weighted_sum
+from fxpasses.codegen.ir.index import (
+    Axis,
+    Index,
+    dense_order,
+    dense_strides,
+    digits_of,
+    flat_index,
+    solve,
+    weighted_sum,
+)
 from fxpasses.codegen.ir.node import Rewriter, find, walk
 from fxpasses.codegen.ir.sizes import hint, power_of_two, product
 from fxpasses.codegen.ir.steps import Kernel, Store, Tiled
@@ -112,7 +121,13 @@ def recompute(producer: Kernel, store: Store, consumer: Kernel) -> Kernel | Refu
 
 def pair(first: Kernel, second: Kernel) -> Kernel | Refusal:
     """Two independent kernels as one, which loads once what both load."""
-    if first.axes != second.axes or first.row is not second.row or first.dots or second.dots:
+    if first.numel != second.numel or first.row is not second.row or first.dots or second.dots:
+        return "the two have different loops"
+    if len(first.axes) == 1 < len(second.axes):
+        first = first.map(Substitution({first.axes[0]: flat_index(second.axes)}), second.axes)
+    elif len(second.axes) == 1 < len(first.axes):
+        second = second.map(Substitution({second.axes[0]: flat_index(first.axes)}), first.axes)
+    if first.axes != second.axes:
         return "the two have different loops"
     if not any(len(load.axes) == len(first.axes) + bool(first.row) for load in set(first.loads) & set(second.loads)):
         return "the two load nothing large in common"

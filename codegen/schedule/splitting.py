@@ -11,11 +11,12 @@ from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, constant, digits_of, flat_index
 from fxpasses.codegen.ir.node import Rewriter, find
 from fxpasses.codegen.ir.program import ExpandedStep
-from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, power_of_two
+from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, power_of_two, quotient
 from fxpasses.codegen.ir.steps import Kernel, Store
 from fxpasses.codegen.ir.values import TRUE, Apply, Below, Load, Reduce, Substitution, below, identity, masked, where
 from fxpasses.codegen.schedule.axes import reduces_columns, tidy
 from fxpasses.codegen.schedule.merging import MAX_NODES
+from fxpasses.codegen.schedule.tiles import HELD_COLUMN
 from fxpasses.executable.target import Target
 
 _LONG_ROW = 1 << 15  # one program takes longer over this than a second kernel does
@@ -28,9 +29,8 @@ Matrix = tuple[Buffer, Size, Size]  # with its height and its width
 
 
 def split_wide_concatenations(steps: Iterable[ExpandedStep]) -> Iterator[ExpandedStep]:
-    """The steps, tidied. A concatenation that is too large to merge with anything has no reason to stay whole."""
+    """A concatenation that is too large to merge with anything has no reason to stay whole."""
     for step in steps:
-        step = tidy(step) if isinstance(step, Kernel) else step
         yield from split_parts(step) if isinstance(step, Kernel) and len(step.nodes) > MAX_NODES else [step]
 
 
@@ -94,11 +94,16 @@ def _ways(kernel: Kernel, target: Target) -> int:
     rows, length = hint(kernel.numel), hint(kernel.row.extent)
     if reduces_columns(kernel):
         programs, shortest, worth_it = -(-rows // 64), 64, length > _LONG_COLUMN and rows * length > 4 * _LONG_ROW
+        if length <= HELD_COLUMN and rows >= 8 * target.processors:
+            return 1  # then a norm's passes and its result can be one kernel
     else:
         programs, shortest, worth_it = rows, 4096, length > _LONG_ROW
     if not worth_it or programs >= 2 * target.processors:
         return 1
-    return min(power_of_two(-(-4 * target.processors // programs)), power_of_two(length // shortest + 1) // 2)
+    ways = min(power_of_two(-(-4 * target.processors // programs)), power_of_two(length // shortest + 1) // 2)
+    # Equal shares need no mask, and only then can the kernel that makes the terms be the one that sums them.
+    even = (n for n in range(ways, ways * 2 // 3, -1) if quotient(kernel.row.extent, 16 * n) is not None)
+    return next(even, ways)
 
 
 def _in_two_stages(kernel: Kernel, reduction: Reduce, ways: int) -> list[Kernel]:

@@ -8,13 +8,15 @@ from dataclasses import replace
 import torch
 
 from fxpasses.codegen.ir.index import Axis, Index, digits_of
+from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two, product
 from fxpasses.codegen.ir.steps import Dim, Kernel, Tiled
-from fxpasses.codegen.ir.values import Substitution
-from fxpasses.codegen.schedule.axes import product_axes, reduces_columns
+from fxpasses.codegen.ir.values import Reduce, Substitution
+from fxpasses.codegen.schedule.axes import product_axes, reduces_columns, unit_axes
 from fxpasses.executable.target import Target
 
 _IN_REGISTERS = 1 << 14  # the longest row that one program holds whole
+HELD_COLUMN = 1024  # the same for a tile of at least 8 columns
 _SYMBOLIC_AT_LEAST = 256  # of a row's length, so that one kernel serves all short rows
 
 Group = tuple[str, Sequence[Axis], int, int | None]  # a name, the axes that it joins, its block and its place
@@ -25,6 +27,8 @@ def tile(kernel: Kernel, target: Target) -> Tiled:
         return _product(kernel, target)
     if kernel.shares:
         return _rows_in_turn(kernel, target)
+    if kernel.row and _wants_whole_columns(kernel):
+        return _whole_columns(kernel, target)
     if kernel.row:
         return _columns(kernel, target) if reduces_columns(kernel) else _rows(kernel, target)
     return _transposing(kernel) or _pointwise(kernel, target)
@@ -109,6 +113,27 @@ def _columns(kernel: Kernel, target: Target) -> Tiled:
     row_block = power_of_two(length, 2, 4 * target.elements_per_program // block)
     warps = power_of_two(block * row_block // (32 * 16), 4, 8)
     return Tiled(*_flattened(kernel, ("x", kernel.axes, block, 0)), warps=warps, row_block=row_block)
+
+
+def _wants_whole_columns(kernel: Kernel) -> bool:
+    """Whether its accesses disagree on the axis that runs through memory, or it walks down its columns again."""
+    assert kernel.row is not None
+    units = set(unit_axes(kernel, [*kernel.loads, *kernel.stores]))
+    across = [axis for axis in units if axis is not kernel.row and hint(axis.extent) >= 8]
+    again = any(find(Reduce, [store.value]) and kernel.row in store.value.axes for store in kernel.stores)
+    is_held = type(kernel.row.extent) is int and 8 <= kernel.row.extent <= HELD_COLUMN
+    return is_held and bool(across) and (kernel.row in units or again)
+
+
+def _whole_columns(kernel: Kernel, target: Target) -> Tiled:
+    """A tile that is wide both ways and stays in registers, so that every access is wide and is made once."""
+    assert kernel.row is not None
+    unit = next(axis for axis in unit_axes(kernel, [*kernel.loads, *kernel.stores]) if axis is not kernel.row)
+    row_block, columns = power_of_two(hint(kernel.row.extent)), hint(kernel.numel)
+    block = min(power_of_two(columns // (2 * target.processors), 8, max(8192 // row_block, 16)), 128)
+    axes = [*(axis for axis in kernel.axes if axis is not unit), unit]
+    warps = power_of_two(block * row_block // (32 * 16), 4, 16)
+    return Tiled(*_flattened(kernel, ("x", axes, block, 0)), warps=warps, row_block=row_block)
 
 
 def _fills_device(kernel: Kernel, target: Target) -> bool:

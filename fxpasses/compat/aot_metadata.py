@@ -69,7 +69,7 @@ def written_afterwards(forward: fx.Graph) -> list[fx.Node]:
 
 
 def donate_nothing() -> None:
-    """Saved activations are never overwritten, so torch need not refuse `retain_graph`."""
+    """An activation is overwritten only once nobody holds it, so torch need not refuse `retain_graph`."""
     if donated := _metadata().bw_donated_idxs:
         donated.clear()
 

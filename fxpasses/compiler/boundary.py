@@ -23,13 +23,14 @@ class Boundary:
     saved: frozenset[int] = frozenset()  # inputs that a forward saved
     kept: frozenset[int] = frozenset()  # outputs that go to autograd and not to the caller
     read_late: frozenset[str] = frozenset()  # results of custom ops, by name, with a reader that moved past another
+    expendable: frozenset[int] = frozenset()  # saved inputs that our own stages made, for the backward alone
 
 
 def boundary_of(graph: AtenGraph, plan: Plan) -> Boundary:
     outputs = list(leaves(graph.gm.graph.output_node().args))
     kept = frozenset(range(len(outputs))) if graph.kind == "backward" else graph.internal_outputs
     read_late = _read_late(graph.gm.graph, plan, {outputs[i] for i in graph.internal_outputs})
-    return Boundary(graph.kind, graph.static_inputs, graph.saved_inputs, kept, read_late)
+    return Boundary(graph.kind, graph.static_inputs, graph.saved_inputs, kept, read_late, graph.expendable_inputs)
 
 
 def _read_late(graph: fx.Graph, plan: Plan, saved: set[fx.Node]) -> frozenset[str]:

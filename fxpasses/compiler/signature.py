@@ -47,7 +47,8 @@ class Signature:
             fake = node.meta.get("val")
             role: Any = "weight" if i in boundary.static else "saved" if i in boundary.saved else "argument"
             first = self._input_under(fake)
-            return Input(node.name, self.type_of(fake), role, node.name in written, None if first == i else first)
+            facts = node.name in written, None if first == i else first, i in boundary.expendable
+            return Input(node.name, self.type_of(fake), role, *facts)
 
         return tuple(described(i, node) for i, node in enumerate(self.nodes))
 

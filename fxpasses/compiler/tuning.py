@@ -89,13 +89,15 @@ def _filled(view: View, device: torch.device, generator: torch.Generator) -> tor
 def _seconds(sized: SizedPlan, memories: Sequence[Memory]) -> float:
     backend, device = sized.kernels.backend, sized.kernels.device
     stream = backend.stream(device)
-    arena = torch.empty(sized.scratch.nbytes, dtype=torch.uint8, device=device)
+    arena = torch.empty(sized.scratch().nbytes, dtype=torch.uint8, device=device)
     table = sized.new_table(stream)
     last: list[Any] = []
     runs = list(memories) * (-(-8 // len(memories)) if len(memories) > 1 else 1)
     with backend.record(device, stream, backend.memory_pool(device, stream, 0), sized.plan.calls) as recorder:
         for memory in runs:
-            last = Recording(sized, table, {}, (), set(), set()).write(recorder, memory, (arena, 0), last)
+            last = Recording(sized, sized.scratch(), table, {}, (), set(), set()).write(
+                recorder, memory, (arena, 0), last
+            )
         graph = recorder.finish()
     COUNTERS.candidates_timed += 1
     return backend.seconds(graph, device) / len(runs)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fxpasses.compat.convolution import convolve_into
 from fxpasses.compat.device_state import current_cuda_device, raw_cuda_stream
 from fxpasses.compat.operators import argument_names
 from fxpasses.devices import cuda_driver, cuda_graphs
@@ -56,6 +57,8 @@ class CudaBackend(DeviceBackend):
 
     def adapt(self, op: Any) -> Callable[..., Any] | None:
         aten = torch.ops.aten
+        if op is aten.convolution.out:
+            return convolve_into
         backwards = aten._scaled_dot_product_efficient_attention_backward, aten._efficient_attention_backward
         return partial(_with_seed_where_it_is_read, op) if any(op is each.default for each in backwards) else None
 

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -89,10 +89,12 @@ class _Recorder:
         self.may_draw = any(call.random or call.opaque for call in calls)
         through_torch = self.may_draw or (calls and allocator_must_know_of_captures())
         self.torch_graph = torch.cuda.CUDAGraph(keep_graph=True) if through_torch else None
-        self.failed_to_end = False
+        self.has_begun = self.failed_to_end = False
         self.loose_ends: dict[int, None] = {}
 
     def begin(self) -> None:
+        """At the first step. Until then, memory can be had from the pool with no capture that torch must know of."""
+        self.has_begun = True
         if self.torch_graph is None:
             self.contexts.enter_context(allocating_in(self.device.index, self.pool.id))
             cuda_driver.begin_capture(self.stream)
@@ -102,9 +104,13 @@ class _Recorder:
             self.pool.first_graph = self.pool.first_graph or self.torch_graph
 
     def allocate(self, nbytes: int) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        self.allocates = self.allocates or nbytes > 0
+        with nullcontext() if self.has_begun else allocating_in(self.device.index, self.pool.id):
+            return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def _step(self, work: Callable[[], Any], after: Sequence[Any]) -> tuple[Any, Any]:
+        if not self.has_begun:
+            self.begin()
         nodes = list(dict.fromkeys(node for handle in after for node in handle))
         cuda_driver.set_capture_frontier(self.stream, nodes)
         result = work()
@@ -129,6 +135,8 @@ class _Recorder:
             raise BrokenCapture(str(error).partition("\n")[0]) from error
 
     def finish(self) -> Graph:
+        if not self.has_begun:
+            self.begin()
         cuda_driver.set_capture_frontier(self.stream, list(self.loose_ends))
         if self.torch_graph is None:
             captured = cuda_driver.end_capture(self.stream)
@@ -187,7 +195,6 @@ def record(
             gc.disable()
         recorder = _Recorder(device, stream, pool, calls, runs, contexts)
         try:
-            recorder.begin()
             if calls and pool.reserve:  # one block, freed at once, which the graphs of every size cut their own from
                 recorder.allocate(pool.reserve)
                 pool.reserve = 0

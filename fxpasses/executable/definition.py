@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -49,6 +50,7 @@ class Input:
     role: Literal["argument", "weight", "saved"] = "argument"
     written: bool = False
     alias_of: int | None = None  # an earlier input with the same storage
+    expendable: bool = False  # the forward made it for the backward alone, which may reuse it if nobody else holds it
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,23 @@ class Executable:
             dead[step] = [value for value in dict.fromkeys(step.values) if value not in seen]
             seen.update(step.values)
         return dead
+
+    @cached_property
+    def hosts(self) -> dict[RunPlan, dict[int, int]]:
+        """The buffers of each run in which its scratch may lie while they are vacant, each with its root."""
+        aliased = {i for own, it in enumerate(self.inputs) if it.alias_of is not None for i in (own, it.alias_of)}
+        returned = {self.roots.get(it.value, it.value) for it in self.outputs} | {it.alias_of for it in self.outputs}
+        spent = {i for i, it in enumerate(self.inputs) if it.expendable and not it.written} - aliased - returned
+        kept = {root for root, it in self.buffers.items() if it.home in ("saved", "gradient")}
+        hosts = {}
+        for time, step in enumerate(self.steps):
+            if isinstance(step, RunPlan):
+                vacant = {root for root in spent.intersection(step.values) if self.lives[root][1] == time}
+                vacant |= kept.intersection(step.made)
+                counts = Counter(step.values)
+                whole = {b: root for b, (root, start) in step.places.items() if start == 0 and counts[root] == 1}
+                hosts[step] = {b: root for b, root in whole.items() if root in vacant and b in step.plan.users}
+        return hosts
 
     @cached_property
     def exposed(self) -> dict[RunPlan, set[int]]:

@@ -124,7 +124,7 @@ class _Joiner:
             args = map_leaves(moved, step.args)
             if isinstance(step, KernelLaunch):
                 waits = step.waits and (follows_ours or not step.loads_early)
-                self.steps.append(replace(step, args=args, after=after, waits=waits))
+                self.steps.append(replace(step, args=args, after=after, waits=waits, overwrites=()))
             else:
                 kwargs, results = map_leaves(moved, (step.kwargs, step.results))
                 call = replace(step, args=args, kwargs=kwargs, results=results, after=after)

@@ -51,6 +51,7 @@ class KernelLaunch:
     waits: bool  # it waits by itself for the kernel before it, and so may be started early
     loads_early: bool  # it may read the plan's inputs before it waits
     after: tuple[int, ...]  # the earlier steps that it depends on
+    overwrites: tuple[tuple[int, int], ...] = ()  # a buffer that it reads, and one that it may write over it
 
     @property
     def name(self) -> str:

@@ -23,7 +23,7 @@ from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import TORCH_CONSTANTS, Opaque
 from fxpasses.executable.target import Target
 
-VERSION = 2
+VERSION = 3
 
 T = TypeVar("T")
 

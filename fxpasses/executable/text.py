@@ -81,7 +81,7 @@ def _symbol(symbol: Symbol) -> str:
 
 
 def _input(index: int, it: Input, device: torch.device) -> str:
-    notes = [it.role] * (it.role != "argument") + ["written"] * it.written
+    notes = [it.role] * (it.role != "argument") + ["written"] * it.written + ["expendable"] * it.expendable
     notes += [f"shares memory with x{it.alias_of}"] * (it.alias_of is not None)
     return ", ".join([f"x{index} {it.name}{_type(it.type, device)}", *notes])
 

@@ -144,6 +144,8 @@ def _plan_faults(plan: LaunchPlan, symbols: Set[str]) -> Iterator[str]:
             kinds = step.source.signature
             if len(kinds) != len(step.args) or any(kinds[i] not in ("*i64", "*fp64") for i in step.cells):
                 yield f"the arguments of step {i} do not fit {step.name}"
+            if not {buffer for pair in step.overwrites for buffer in pair} <= set(step.buffers):
+                yield f"step {i} may overwrite a buffer that it is not given"
         else:
             allocated.update(result.buffer for result in step.results if result)
         for buffer in step.buffers:

@@ -16,6 +16,7 @@ from fxpasses.compat.joint_graph import in_backward, min_cut_partition, must_rec
 from fxpasses.compat.operators import OpOverload, is_inlined, schema
 from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.errors import OpNameError
+from fxpasses.frontend.narrowing import narrow_saved
 from fxpasses.frontend.saved import bases_of, copy_overwritten, packed_weights_for
 from fxpasses.graphs import nodes
 from fxpasses.graphs.editing import NodeBuilder, replace
@@ -78,6 +79,7 @@ def split_joint_graph(
     for marker in backward.graph.find_nodes(op="call_function", target=_start_of_backward):
         backward.graph.erase_node(marker)
         backward.recompile()
+    narrow_saved(forward, backward, options["num_fwd_outputs"], cuts)
     copy_overwritten(forward, options["num_fwd_outputs"])
     return forward, backward
 

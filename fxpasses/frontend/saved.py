@@ -20,7 +20,7 @@ from fxpasses.ops.cuts import CutSet
 from fxpasses.ops.facts import op_facts
 from fxpasses.ops.tables import REARRANGING
 
-_SAVED_AS = "fxpasses_saved_as"
+SAVED_AS = "fxpasses_saved_as"
 _MOST_EXPANDING_OPS = 128
 _WORDS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
@@ -38,13 +38,13 @@ def copy_overwritten(forward: fx.GraphModule, user_outputs: int) -> None:
             while after.op == "placeholder":
                 after = after.next
             results[i] = clone_with_strides(NodeBuilder(after, node), node)
-            results[i].meta[_SAVED_AS] = node.name
+            results[i].meta[SAVED_AS] = node.name
     output.args = (tuple(results),)
     forward.recompile()
 
 
 def name_in_backward(saved: fx.Node) -> str:
-    return saved.meta.get(_SAVED_AS, saved.name)
+    return saved.meta.get(SAVED_AS, saved.name)
 
 
 def bases_of(saved: list[fx.Node], joint: fx.Graph, user_outputs: int, cuts: CutSet) -> list[fx.Node]:

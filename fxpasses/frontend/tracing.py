@@ -33,7 +33,7 @@ from fxpasses.executable.definition import GraphKind
 from fxpasses.frontend import composites, named_ops, overlap, unusual, writes
 from fxpasses.frontend.graph_cache import GraphCache, TraceEntries, entries_for
 from fxpasses.frontend.saved import name_in_backward
-from fxpasses.graphs.nodes import REBUILT_OUTPUTS, storages, value
+from fxpasses.graphs.nodes import REBUILT_OUTPUTS, is_opaque, storages, value
 from fxpasses.ops.cuts import CutSet
 
 Compiled = Callable[[list[Any]], Any]
@@ -49,6 +49,7 @@ class AtenGraph:
     static_inputs: frozenset[int] = frozenset()
     saved_inputs: frozenset[int] = frozenset()  # of a backward: the other tensors that the forward saved
     internal_outputs: frozenset[int] = frozenset()  # of a forward: tensors whose memory only the backward sees
+    expendable_inputs: frozenset[int] = frozenset()  # of a backward: those of them that no opaque op made
 
 
 def trace(
@@ -191,6 +192,7 @@ class _Callbacks:
     user_outputs: int = 0  # the forward's outputs after these are saved for the backward
     saved: frozenset[str] = frozenset()
     saved_static: frozenset[str] = frozenset()
+    expendable: frozenset[str] = frozenset()
     first: Compiled | None = None
     trains: bool = False
     written: frozenset[int] | None = frozenset()
@@ -238,10 +240,15 @@ class _Callbacks:
         self.saved = frozenset(map(name_in_backward, saved.values()))
         self.saved_static = frozenset(node.name for node in saved.values() if storages(value(node)) <= weights)
         internal = frozenset(i for i, node in saved.items() if not storages(value(node)) & visible)
+        foreign = storages(value([node for node in gm.graph.nodes if is_opaque(node, self.cuts)]))
+        self.expendable = frozenset(
+            name_in_backward(saved[i]) for i in internal if not storages(value(saved[i])) & foreign
+        )
         return AtenGraph(gm, kind, static, internal_outputs=internal)
 
     def _describe_backward(self, gm: fx.GraphModule) -> AtenGraph:
         names = [node.name for node in gm.graph.find_nodes(op="placeholder")]
         static = frozenset(i for i, name in enumerate(names) if name in self.saved_static)
         saved = frozenset(i for i, name in enumerate(names) if name in self.saved)
-        return AtenGraph(gm, "backward", static, saved_inputs=saved - static)
+        expendable = frozenset(i for i, name in enumerate(names) if name in self.expendable)
+        return AtenGraph(gm, "backward", static, saved_inputs=saved - static, expendable_inputs=expendable)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from torch import fx
 
 from fxpasses.ops.cuts import CutSet
+from fxpasses.passes.attention_operands import read_keys_in_place
 from fxpasses.passes.data_checks import explain_checks_of_data
 from fxpasses.passes.dead_code import remove_dead_code
 from fxpasses.passes.effect_tokens import unwrap_effects
@@ -15,9 +16,11 @@ from fxpasses.passes.heads import fix_head_sizes, share_repeated_heads
 from fxpasses.passes.integer_products import unwrap_integer_products
 from fxpasses.passes.literals import fold_literals
 from fxpasses.passes.masks import simplify_attention_masks
+from fxpasses.passes.pooled_inputs import forget_pooled_inputs
 from fxpasses.passes.redundancy import remove_redundancy
 from fxpasses.passes.reinplace import reinplace_writes
 from fxpasses.passes.scalars import move_scalars
+from fxpasses.passes.scattered_sums import scatter_into_sums
 from fxpasses.passes.strided_views import rebase_as_strided
 
 Pass = Callable[[fx.GraphModule, CutSet], None]
@@ -31,7 +34,7 @@ BEFORE_TRACING: tuple[Pass, ...] = (
 )
 
 # On the forward and the backward together, so that one value is not saved twice.
-ON_JOINT_GRAPH: tuple[Pass, ...] = (remove_redundancy,)
+ON_JOINT_GRAPH: tuple[Pass, ...] = (remove_redundancy, forget_pooled_inputs)
 
 # On each ATen graph, before it is partitioned.
 BEFORE_PARTITIONING: tuple[Pass, ...] = (
@@ -40,6 +43,8 @@ BEFORE_PARTITIONING: tuple[Pass, ...] = (
     fold_literals,
     move_scalars,
     rebase_as_strided,
+    scatter_into_sums,
+    read_keys_in_place,
     remove_dead_code,
     # Before anything is merged, tensors share memory only where they do in eager, so a mutating op may see that.
     reinplace_writes,

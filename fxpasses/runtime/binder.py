@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakSet
 
-from torch.multiprocessing.reductions import StorageWeakRef
-
 from fxpasses.compat.probing import private_apis_for
 from fxpasses.compat.quick_calls import below_autograd, is_profiling, without_autocast
 from fxpasses.executable.definition import Executable
 from fxpasses.runtime.admission import Popularity
-from fxpasses.runtime.binding import Binding, ExactStages
+from fxpasses.runtime.binding import Binding, ExactStages, KeyedWeights
 from fxpasses.runtime.capture_safety import CaptureSafety
 from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.options import RunOptions
@@ -23,10 +20,10 @@ from fxpasses.runtime.ranges import Fit, SizeRange
 from fxpasses.runtime.sizing import SizedExecutable
 from fxpasses.runtime.slow_paths import SlowPathMonitor
 from fxpasses.runtime.streams import StreamState
+from fxpasses.runtime.weights import WeightWatch
 
 _MAX_STREAM_STATES = 8
 _REMEMBERED_RANGES = 256
-_REPLACEMENTS = 2  # a weight that is freed and replaced more often than this is treated like any other input
 
 Key = tuple[SizeRange, tuple[int, ...]]  # with the weights' addresses
 
@@ -45,16 +42,15 @@ class Binder:
     ) -> None:
         self.kernels, self.options, self.monitor, self.at_true_sizes = kernels, options, monitor, at_true_sizes
         self.is_whole = bool(executable.conditions)
+        self.kind, self.can_grow = executable.kind, bool(executable.needed_symbols)
         used = {root for run in executable.runs for root in run.used_roots}
-        self.static = tuple(i for i, it in enumerate(executable.inputs) if it.role == "weight" and i in used)
+        self.weights = WeightWatch([i for i, it in enumerate(executable.inputs) if it.role == "weight" and i in used])
         self.sizing = lru_cache(_REMEMBERED_RANGES)(partial(_sizing, kernels, safety))
         # Weak, so that one which an interrupt keeps from coming back makes room for another.
         self.states: WeakSet[StreamState] = WeakSet()
         self.idle: dict[Any, list[StreamState]] = {}
         self.popularity = Popularity(options.max_recordings)
         self.instances = Popularity(options.max_recordings)  # by their weights' addresses
-        self.last_weights: dict[int, tuple[int, StorageWeakRef]] = {}
-        self.replacements: Counter[int] = Counter()
         self.lock = threading.RLock()
 
     def replay(self, fit: Fit, args: list[Any]) -> list[Any] | str:
@@ -71,8 +67,8 @@ class Binder:
                 return "many_streams"
             state = new
         try:
-            static = self.static
-            clue = fit.range, args[static[-1]].data_ptr() if static else 0
+            static = self.weights.static
+            clue = fit.range, args[static[-1]].data_ptr() if static else self.weights.marks(static, args)
             binding = state.likely.get(clue)
             if binding is None or not binding.has_its_weights(args):
                 if isinstance(found := self._find(state, fit, static, args), str):
@@ -106,7 +102,7 @@ class Binder:
         if state is None:
             return "many_streams"
         try:
-            if isinstance(binding := self._find(state, fit, self.static, weights, is_warm=True), str):
+            if isinstance(binding := self._find(state, fit, self.weights.static, weights, is_warm=True), str):
                 return binding
             binding.resize(fit)
             with below_autograd(), without_autocast():
@@ -120,7 +116,7 @@ class Binder:
             if len(self.states) >= _MAX_STREAM_STATES:
                 return None
             self.idle.setdefault(stream, [])
-            self.states.add(state := StreamState(self.kernels, stream))
+            self.states.add(state := StreamState(self.kernels, stream, self.kind, self.can_grow))
             return state
 
     def _bindings(self) -> list[Binding]:
@@ -135,14 +131,16 @@ class Binder:
         self, state: StreamState, fit: Fit, static: Sequence[int], args: list[Any], is_warm: bool = False
     ) -> Binding | str:
         assert fit.range is not None
-        key = fit.range, tuple([args[i].data_ptr() for i in static])
+        key = fit.range, self.weights.marks(static, args)
         if (binding := state.bindings.get(key)) and binding.has_memory:
             return binding
         with self.lock, private_apis_for("recording graphs"):
             if binding is None:
-                self._notice_replaced_weights(static, key[1], args)
+                if self.weights.notice(args):  # older keys are of another form, and so never match again
+                    for each in self.states:
+                        each.likely.clear()
                 reason = self._novelty(key, fit)
-                if (reason and not is_warm) or static is not self.static:
+                if (reason and not is_warm) or static is not self.weights.static:
                     return reason or "new_weights"
                 if not self._has_vacancy(key):
                     return "max_recordings"
@@ -151,7 +149,7 @@ class Binder:
             if not state.make_room(sizing.needs, self.options.max_recording_bytes - others):
                 return "max_recording_bytes"
             if binding is None:
-                weights = {i: self.last_weights[i] for i in static}
+                weights = KeyedWeights(tuple(static), key[1], self.weights.storages(args))
                 binding = Binding(fit, sizing, weights, state.stream, self.monitor, self.at_true_sizes)
                 binding.uses = self.popularity.uses[key] - 1
                 self.monitor.settled()
@@ -168,19 +166,6 @@ class Binder:
         if knows_key:
             return None if knows_thread else "new_thread"
         return "first_call" if is_first else "new_sizes" if knows_weights else "new_weights"
-
-    def _notice_replaced_weights(self, static: Sequence[int], addresses: Sequence[int], args: list[Any]) -> None:
-        """Tells a tensor that is replaced on every call, such as a growing cache, from another instance's weight."""
-        for i, address in zip(static, addresses, strict=True):
-            last = self.last_weights.get(i)
-            if last is None or last[0] != address or last[1].expired():
-                self.replacements[i] += last is not None and last[1].expired()
-                self.last_weights[i] = address, StorageWeakRef(args[i].untyped_storage())
-        settled = tuple(i for i in self.static if self.replacements[i] <= _REPLACEMENTS)
-        if len(settled) < len(self.static):
-            self.static = settled  # older keys are longer, and so never match again
-            for state in self.states:
-                state.likely.clear()
 
     def _has_vacancy(self, key: Key) -> bool:
         """A call that is using the binding that gives way keeps it alive until it ends."""

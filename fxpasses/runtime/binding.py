@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -29,6 +29,12 @@ class ExactStages:
     moves: int = 0  # how often a pool had given out another buffer when they were last in use
 
 
+class KeyedWeights(NamedTuple):
+    inputs: tuple[int, ...]
+    marks: tuple[int, ...]  # their addresses or, if there are none, what else tells this instance from others
+    storages: Sequence[StorageWeakRef]
+
+
 class Binding:
     """Between calls of different sizes only the table and the tensors' shapes change. No address does."""
 
@@ -36,21 +42,20 @@ class Binding:
         self,
         fit: Fit,
         sizing: SizedExecutable,
-        weights: Mapping[int, tuple[int, StorageWeakRef]],
+        weights: KeyedWeights,
         stream: Any,
         monitor: SlowPathMonitor,
         at_true_sizes: Callable[[Fit], SizedExecutable],
     ) -> None:
         self.sizing, self.uses = sizing, 0
         self.has_memory = False
-        self.weights = [storage for _, storage in weights.values()]
-        self.key = fit.range, tuple(address for address, _ in weights.values())
-        self.has_its_weights = address_test(tuple(weights), self.key[1])
+        self.weights, self.key = weights.storages, (fit.range, weights.marks)
+        self.has_its_weights = address_test(weights.inputs, weights.marks if weights.inputs else ())
         self.at_true_sizes = at_true_sizes
         self.fit: Fit | None = None  # the sizes that the table and the globals hold
         self.shapes: dict[str, Any] | None = None
         table, start = SizeTable(fit.tuned.cells, sizing.kernels, stream), sizing.crossing.nbytes
-        self.around = Surroundings(frozenset(weights), table, start, monitor, partial(at_true_sizes, fit))
+        self.around = Surroundings(frozenset(weights.inputs), table, start, monitor, partial(at_true_sizes, fit))
         self.names: dict[str, Any] = {**fit.tuned.names.fixed, "moves": 0}
         self.run = fit.tuned.routine(self.around.weights, False).function(self.names)
         self.ranged = self._replayers({i: run for i, run in sizing.runs.items() if not run.step.exact})

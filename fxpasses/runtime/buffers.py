@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from fxpasses.compat.storage_counts import storage_uses
+from fxpasses.compat.tensor_internals import storage_address
 from fxpasses.executable.layouts import SizedLayout
 from fxpasses.runtime import references
 from fxpasses.runtime.tensors import view_of
 
 _MAX_VIEW_SETS = 256
+_BY_STORAGE: WeakValueDictionary[int, PooledBuffer] = WeakValueDictionary()
+
+
+def is_given_up(tensors: Sequence[Tensor], i: int, nbytes: int) -> bool:
+    """Whether it begins so many bytes that nobody can see again, once the sequence and one variable have let go."""
+    if not references.counts_work() or tensors[i].storage_offset():
+        return False
+    buffer = _BY_STORAGE.get(storage_address(tensors[i]))
+    if buffer is None:
+        # A storage that cannot be resized wraps memory that someone else owns.
+        is_alone = references.is_passed_on(tensors, i) and not references.shares_storage(tensors[i])
+        return is_alone and (storage := tensors[i].untyped_storage()).resizable() and storage.nbytes() >= nbytes
+    if buffer.own is None or buffer.place[1] < nbytes or buffer.has_moved():
+        return False
+    if id(tensors[i]) in map(id, buffer.shown):
+        return buffer.fingerprint() == buffer.own + 2
+    return references.is_passed_on(tensors, i) and buffer.fingerprint() == buffer.own + 1
 
 
 class PooledBuffer:
@@ -27,6 +47,7 @@ class PooledBuffer:
         self.shown: list[Tensor] = []  # the only views that anyone can have been given since it was last free
         self.place = self.storage.data_ptr(), self.storage.nbytes()
         self.own: int | None = self.fingerprint()
+        _BY_STORAGE[storage_address(self.base)] = self
 
     def fingerprint(self) -> int:
         return references.fingerprint_function(len(self.shown))(self, self.shown)

@@ -20,21 +20,17 @@ from fxpasses.executable.literals import resolve, unwrap
 from fxpasses.executable.plans import Address, KernelLaunch, LaunchPlan, LibraryCall, TensorRef
 from fxpasses.ops.facts import is_collective
 from fxpasses.ops.nests import leaves, map_leaves
-from fxpasses.runtime.arena import Life, Packing, pack
+from fxpasses.runtime.arena import Life, pack
 from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.references import shares_storage
+from fxpasses.runtime.scratch import ScratchMap
 from fxpasses.runtime.table import SizeTable, contents
-from fxpasses.runtime.tensors import conform, view_of
+from fxpasses.runtime.tensors import conform, view_of, window
 
 # Where each of a plan's buffers is: in a tensor, so many bytes after its address.
 Memory = dict[int, tuple[Tensor, int]]
 
 INT32_LIMIT = (1 << 31) - (1 << 20)  # less room for the lanes past the end of the last block
-# A small buffer is not reused for this many steps, since reuse would order branches that could run side by side.
-_SMALL_BYTES, _REUSE_DELAY = 1 << 20, 16
-# A graph with branches can take over 20 us longer to launch. So it is made one chain, unless more than a few of its
-# steps, and more than one in so many, could run beside the rest.
-_FEW_STEPS, _STEPS_A_BRANCH = 2, 32
 
 
 class SizedLaunch:
@@ -133,6 +129,9 @@ def _awaited(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return results
 
 
+Invoke = Callable[[SizedCall, Any], list[Tensor]]
+
+
 class SizedPlan:
     """To be recorded for a range, it is given the sizes for its library calls, and `most` for its grids and buffers."""
 
@@ -151,6 +150,7 @@ class SizedPlan:
             if role == "scratch" or (role == "result" and len(users) > 1):
                 self.dead[users[-1]].append(buffer)
         self.rehearsed: set[Any] = set()
+        self.scratch_maps: dict[frozenset[int], ScratchMap] = {}
 
     @cached_property
     def steps(self) -> list[SizedLaunch | SizedCall]:
@@ -175,16 +175,21 @@ class SizedPlan:
         table.fill(contents(self.plan.cells, self.symbols))
         return table
 
-    def run(self, memory: Memory, invoke: Callable[[SizedCall, Any], list[Tensor]] | None = None) -> None:
-        """Runs it with no graph, on scratch memory from torch's allocator."""
+    def run(self, memory: Memory, invoke: Invoke | None = None, hosts: frozenset[int] = frozenset()) -> None:
+        """Runs it with no graph. The scratch that no host takes comes from torch's allocator."""
+        lodgers = self.scratch(hosts).lodgers if hosts else {}
         kernels, layouts = self.kernels, self.layouts
         # A kernel that loads the table or the plan's inputs before the one ahead of it ends may overlap only with ours.
         stream, follows_kernel = kernels.backend.stream(kernels.device), False
         table = self.new_table(stream)
         for step, born, dead in zip(self.steps, self.born, self.dead, strict=True):
             for buffer in born:
-                layout = layouts[buffer]
-                memory[buffer] = self.allocate(layout.sizes, layout.strides, layout.dtype), 0
+                if buffer in lodgers:
+                    host, offset = lodgers[buffer]
+                    memory[buffer] = window(memory[host][0], offset, self.nbytes(buffer)), 0
+                else:
+                    layout = layouts[buffer]
+                    memory[buffer] = self.allocate(layout.sizes, layout.strides, layout.dtype), 0
             if isinstance(step, SizedCall):
                 step.keep(invoke(step, step.arguments(memory)) if invoke else step(*step.arguments(memory)), memory)
                 follows_kernel = False
@@ -195,48 +200,13 @@ class SizedPlan:
             for buffer in dead:
                 del memory[buffer]
 
-    def _packed(self, role: str, delay: int) -> Packing:
-        users = self.plan.users
-        sizes = {buffer: self.nbytes(buffer) for buffer in users if self.plan.buffers[buffer].role == role}
-        return pack(Life(b, n, users[b][0], users[b][-1] + delay * (n <= _SMALL_BYTES)) for b, n in sizes.items())
-
-    @cached_property
-    def scratch(self) -> Packing:
-        return self._packed("scratch", _REUSE_DELAY)
+    def scratch(self, hosts: frozenset[int] = frozenset()) -> ScratchMap:
+        if hosts not in self.scratch_maps:
+            self.scratch_maps[hosts] = ScratchMap(self.plan, self.nbytes, hosts)
+        return self.scratch_maps[hosts]
 
     @cached_property
     def library_bytes(self) -> int:
         """An estimate of the most that its library calls' results take at once."""
-        return self._packed("result", 0).nbytes
-
-    @cached_property
-    def after(self) -> list[list[int]]:
-        """For each step of a graph, the fewest earlier steps that it must wait for."""
-        users, waits = self.plan.users, [set(step.after) for step in self.plan.steps]
-        for earlier, later in self.scratch.heirs:
-            for user in users[later]:
-                waits[user].update(users[earlier])
-        # Library calls share workspaces and take over each other's freed results, so they run in order.
-        pending: set[int] = set()
-        for i, step in enumerate(self.plan.steps):
-            if isinstance(step, LibraryCall):
-                waits[i] |= pending
-                pending = {i}
-            pending.update(
-                user for buffer in self.dead[i] if self.plan.buffers[buffer].role == "result" for user in users[buffer]
-            )
-        ancestors: list[int] = []  # as bit sets
-        result: list[list[int]] = []
-        depths: list[int] = []
-        for earlier in waits:
-            reached = 0
-            result.append([])
-            for j in sorted(earlier, reverse=True):
-                if not reached >> j & 1:
-                    result[-1].append(j)
-                    reached |= ancestors[j] | 1 << j
-            ancestors.append(reached)
-            depths.append(1 + max((depths[j] for j in result[-1]), default=0))
-        if len(result) - max(depths, default=0) <= max(_FEW_STEPS, len(result) // _STEPS_A_BRANCH):
-            return [[i - 1] if i else [] for i in range(len(result))]
-        return result
+        results = ((b, users) for b, users in self.plan.users.items() if self.plan.buffers[b].role == "result")
+        return pack(Life(b, self.nbytes(b), users[0], users[-1]) for b, users in results).nbytes

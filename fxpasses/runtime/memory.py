@@ -18,6 +18,7 @@ class GraphPool:
 
     handle: Any
     is_common: bool
+    holds_scratch: bool = False
 
 
 # An allocator reserves megabytes for even the smallest pool. A large one is not shared, so that it goes with its graph.
@@ -34,6 +35,15 @@ class StreamMemory:
     capacities: Mapping[Hashable, int]
     arena: torch.Tensor
     pool: GraphPool
+
+
+def training_pool(backend: DeviceBackend, device: torch.device, stream: Any, trains: bool) -> GraphPool | None:
+    """One pool, of any size, for the scratch too of each forward and backward and of what runs while those live."""
+    key = id(backend), device, stream, "training"
+    pool = _COMMON_POOLS.get(key)
+    if pool is None and trains and (handle := backend.memory_pool(device, stream, 0)) is not None:
+        pool = _COMMON_POOLS[key] = GraphPool(handle, True, True)
+    return pool
 
 
 def graph_pool(backend: DeviceBackend, device: torch.device, stream: Any, nbytes: int, reserve: int) -> GraphPool:

@@ -62,6 +62,7 @@ class TunedExecutable:
         launches = [launch for plan in plans for launch in plan.launches]
         copied = _formulas([plan.buffers[buffer].nbytes for plan in plans for buffer in plan.library_buffers])
         own = [buffer.nbytes for plan in plans for buffer in plan.buffers if buffer.role != "input"]
+        own += [run.plan.buffers[buffer].nbytes for run, hosts in executable.hosts.items() for buffer in hosts]
         # A recording has programs and bytes for the most that each of these can be in its range.
         self.room = _formulas([*(launch.programs for launch in launches), *own, *copied])
         self.reach = [n for n in _formulas([n for launch in launches for n in launch.reach]) if n not in self.room]

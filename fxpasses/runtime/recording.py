@@ -19,6 +19,7 @@ from fxpasses.executable.formulas import Formula
 from fxpasses.executable.helpers import BLOCK, COPY, SIZED_COPY
 from fxpasses.executable.kernels import Variant
 from fxpasses.runtime.launching import INT32_LIMIT, Memory, SizedCall, SizedPlan
+from fxpasses.runtime.scratch import ScratchMap
 from fxpasses.runtime.table import SizeTable
 from fxpasses.runtime.tensors import window
 
@@ -29,6 +30,7 @@ class Recording:
     def __init__(
         self,
         sized: SizedPlan,
+        scratch: ScratchMap,
         table: SizeTable | None,
         moving: Mapping[int, int],
         addresses: Sequence[int],
@@ -36,8 +38,9 @@ class Recording:
         loose: Set[int],
     ) -> None:
         self.sized, self.table, self.moving, self.addresses = sized, table, moving, list(addresses)
-        self.staged, self.loose = frozenset(staged), frozenset(loose)
+        self.scratch, self.staged, self.loose = scratch, frozenset(staged), frozenset(loose)
         self.pinned = {moving[b] for b in sized.plan.library_buffers if b in moving and b not in staged}
+        self.pinned |= {moving[b] for call in sized.plan.calls for b in call.buffers if b in scratch.lodgers}
         self.tasks: list[tuple[Any, KernelTask]] = []
         self.uses: dict[int, list[tuple[int, int, int]]] = defaultdict(list)  # a root's tasks, arguments and offsets
         self.unsettled: list[int] = []  # the roots that an interrupted `follow` may have left anywhere
@@ -61,8 +64,9 @@ class Recording:
         self.unsettled = []
         return True
 
-    def record(self, recorder: Recorder, memory: Memory, arena: tuple[Tensor, int]) -> None:
-        self.write(recorder, memory, arena)
+    def record(self, recorder: Recorder, memory: Memory, arena: tuple[Tensor, int] | None) -> None:
+        """With no arena, the scratch lies in memory that the recorder provides."""
+        self.write(recorder, memory, arena or (recorder.allocate(self.scratch.nbytes), 0))
         self.graph = recorder.finish()
 
     def write(
@@ -70,7 +74,8 @@ class Recording:
     ) -> list[Any]:
         """Hands every step to the recorder, after the handles in `first`, and returns the steps' handles."""
         sized, plan = self.sized, self.sized.plan
-        memory = outside | {buffer: (arena[0], arena[1] + offset) for buffer, offset in sized.scratch.offsets.items()}
+        memory = outside | {buffer: (arena[0], arena[1] + offset) for buffer, offset in self.scratch.offsets.items()}
+        memory |= {buffer: (outside[host][0], offset) for buffer, (host, offset) in self.scratch.lodgers.items()}
         for buffer in {
             buffer for call in plan.calls for buffer in call.buffers if plan.buffers[buffer].role == "scratch"
         }:
@@ -85,7 +90,7 @@ class Recording:
 
         handles: list[Any] = []
         for i, step in enumerate(sized.steps):
-            before = [handles[j] for j in sized.after[i]] or list(first)
+            before = [handles[j] for j in self.scratch.after[i]] or list(first)
             copies = [copied_in[buffer] for buffer in step.step.buffers if buffer in copied_in]
             if isinstance(step, SizedCall):
                 try:

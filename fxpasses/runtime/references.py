@@ -7,7 +7,7 @@ and that code is tried on every kind of holder before it is trusted.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -43,6 +43,11 @@ def _has_holders(tensor: Tensor) -> bool:
 @cache
 def _storage_alone() -> int:
     return _storage_holders(_sample())
+
+
+def is_passed_on(tensors: Sequence[Tensor], i: int) -> bool:
+    """Whether all that holds this tensor object is the sequence, and the variable that it was built from."""
+    return sys.getrefcount(tensors[i]) == 3
 
 
 # The routine has these two tests written out, because it runs them for every argument and result of every cut op.
@@ -96,10 +101,12 @@ def _as_gradient(tensor: Tensor) -> Tensor:
 
 
 def _trials() -> Iterator[bool]:
-    names = dict(NAMES, sample=_sample)
+    names = dict(NAMES, sample=_sample, is_passed_on=is_passed_on)
     exec(f"def is_held(hold):\n    x = sample()\n    holder = hold(x)\n    return {_held_test('x')}", names)
     is_held: Any = names["is_held"]
-    yield not is_held(id)
+    exec("def is_given_up(hold):\n    x = sample()\n    holder = hold(x)\n    return is_passed_on((x,), 0)", names)
+    is_given_up: Any = names["is_given_up"]
+    yield not is_held(id) and is_given_up(id) and not is_given_up(_as_gradient)
     views = [_sample()]
     buffer = SimpleNamespace(storage=views[0].untyped_storage())
     buffer.uses, fingerprint = storage_uses(buffer.storage), fingerprint_function(1)

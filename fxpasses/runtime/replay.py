@@ -15,6 +15,7 @@ from fxpasses.diagnostics.counters import COUNTERS
 from fxpasses.errors import DeviceError
 from fxpasses.executable.definition import Executable
 from fxpasses.executable.stages import RunPlan
+from fxpasses.runtime.buffers import is_given_up
 from fxpasses.runtime.memory import StreamMemory
 from fxpasses.runtime.recording import Recording
 from fxpasses.runtime.sizing import SizedExecutable, SizedRun, is_ours, staged_at_first
@@ -33,6 +34,11 @@ def watched_roots(executable: Executable, step: RunPlan, weights: Set[int]) -> l
         return root in weights or is_ours(executable, root)
 
     return [root for root in step.used_roots if root in executable.exposed[step] or not is_known(root)]
+
+
+def expendable_roots(executable: Executable, step: RunPlan) -> dict[int, int]:
+    """The saved activations that the stage is the last to read, by their buffers."""
+    return {buffer: root for buffer, root in executable.hosts[step].items() if root < len(executable.inputs)}
 
 
 def launch_failed(status: object) -> NoReturn:
@@ -65,6 +71,9 @@ class UncapturedStage:
     def leave_memory(self) -> None:
         pass
 
+    def offer(self, saved: tuple[Tensor, ...]) -> None:
+        pass
+
     def follow(self, watched: tuple[int, ...], *roots: Tensor) -> bool:
         return False
 
@@ -90,11 +99,11 @@ class StageReplayer(UncapturedStage):
         self.given = [given[root] for root in roots]
         place, arena, plan = {root: i for i, root in enumerate(roots)}, len(roots), step.plan
         self.moving = {b: place[root] for b, (root, _) in step.places.items() if root in place and b in plan.users}
-        for buffer in plan.users.keys() - self.moving.keys():
-            in_arena = plan.buffers[buffer].role == "scratch" or step.places.get(buffer, (-1,))[0] in executable.buffers
+        for buffer in (plan.users.keys() & step.places.keys()) - self.moving.keys():
             # A weight may be copied for its padding. Then there are library calls, and the arena stays put too.
-            if in_arena or (buffer in step.padded_buffers and buffer in step.places):
+            if step.places[buffer][0] in executable.buffers or buffer in step.padded_buffers:
                 self.moving[buffer] = arena
+        self.overwritten, self.may_overwrite = run.saved_hosts(list(expendable_roots(executable, step))), True
         self.staged = staged_at_first(executable, step, run.sized.nbytes)
         self.loose: set[int] = set()
         self.recordings: list[Recording] = []
@@ -111,6 +120,13 @@ class StageReplayer(UncapturedStage):
         if self.run.step.plan.calls:
             self.recordings, self.launch = [], lambda: None
 
+    def offer(self, saved: tuple[Tensor, ...]) -> None:
+        """Learns whether this call's saved activations may be overwritten. A retained graph, for one, holds them."""
+        may_overwrite = all(is_given_up(saved, *each) for each in self.overwritten)
+        if may_overwrite != self.may_overwrite:
+            self.forget_addresses()
+            self.may_overwrite = may_overwrite
+
     def follow(self, watched: tuple[int, ...], *roots: Tensor) -> bool:
         """Makes `launch` serve the watched roots at these addresses, if a recording can."""
         if watched and min(watched) < _LOW_ADDRESS:
@@ -121,7 +137,7 @@ class StageReplayer(UncapturedStage):
     def _switch(self, addresses: list[int]) -> bool:
         self.forget_addresses()
         for recording in self.recordings:
-            if recording.follow(addresses):
+            if (self.may_overwrite or not recording.scratch.lodgers) and recording.follow(addresses):
                 self.launch, self.unwatched = recording.graph.launch, addresses[self.count :]
                 self.watched = tuple(addresses[: self.count])  # last, since it alone lets the routine launch
                 return True
@@ -173,11 +189,13 @@ class StageReplayer(UncapturedStage):
         sized, around, addresses = self.run.sized, self.around, self._addresses(roots)
         padded, outside, memory = self.run.step.padded_buffers, self.run.memory(roots), around.memory
         assert memory is not None
+        # The last recording must serve any address. So it stages all that it can, and uses no hosts, which pin it too.
+        arena, is_last = len(addresses) - 1, len(self.recordings) == _MAX_RECORDINGS - 1
         self.loose.update(i for i, address in enumerate(addresses) if address % 16)
         for earlier in self.recordings:
             self.loose.update(i for i, address in enumerate(earlier.addresses) if (address - addresses[i]) % 16)
             if len(self.recordings) >= _PINNED_RECORDINGS:
-                moved = {i for i in earlier.pinned if earlier.addresses[i] != addresses[i]}
+                moved = {i for i in earlier.pinned if earlier.addresses[i] != addresses[i] or (is_last and i < arena)}
                 stageable = (buffer for buffer, can in sized.plan.library_buffers.items() if can)
                 self.staged.update(buffer for buffer in stageable if self.moving.get(buffer) in moved)
         for buffer in padded & outside.keys():
@@ -185,9 +203,14 @@ class StageReplayer(UncapturedStage):
             if start + sized.nbytes(buffer) > root.untyped_storage().nbytes():
                 self.staged.add(buffer)
         self.run.rehearse({buffer: place for buffer, place in outside.items() if buffer not in unknown})
-        recording = Recording(sized, around.table, self.moving, addresses, self.staged, self.loose)
+        is_as_planned = not self.run.hosts or (self.may_overwrite and not is_last)
+        scratch = sized.scratch(self.run.hosts if is_as_planned else frozenset())
+        block = (memory.arena, around.scratch_start) if is_as_planned and not memory.pool.holds_scratch else None
+        moving = self.moving | {buffer: self.moving[host] for buffer, (host, _) in scratch.lodgers.items()}
+        moving |= dict.fromkeys(scratch.offsets if block else (), arena)
+        recording = Recording(sized, scratch, around.table, moving, addresses, self.staged, self.loose)
         with record(sized.kernels.device, memory.stream, memory.pool.handle, sized.plan.calls) as recorder:
-            recording.record(recorder, outside, (memory.arena, around.scratch_start))
+            recording.record(recorder, outside, block)
         self.recordings.append(recording)
         self._switch(addresses)
         COUNTERS.captures += 1

@@ -38,7 +38,7 @@ from fxpasses.executable.stages import (
 )
 from fxpasses.ops.nests import leaves, map_leaves
 from fxpasses.runtime import references
-from fxpasses.runtime.replay import launch_failed, watched_roots
+from fxpasses.runtime.replay import expendable_roots, launch_failed, watched_roots
 from fxpasses.runtime.tensors import require_shape, view_of
 
 _NUMBERS = itertools.count()
@@ -194,7 +194,9 @@ class _RoutineWriter:
         self.replays += 1
         watched = [self.name(root) for root in watched_roots(self.executable, step, self.weights)]
         addresses = "".join(f"{name}.data_ptr(), " for name in watched)
+        saved = "".join(f"{self.name(root)}, " for root in expendable_roots(self.executable, step).values())
         return [
+            *[f"{stage}.offer(({saved}))"] * bool(saved),
             f"if (at := ({addresses})) != {stage}.watched and not {stage}.follow({', '.join(['at', *watched])}):",
             f"    missed += {stage}.renew({roots})",
             f"elif status := {stage}.launch():",

@@ -121,7 +121,7 @@ class Runner:
     def sources(self) -> dict[str, str]:
         """The text of the host routine that a first call runs, and of the one that replays, if there is one."""
         write = partial(write_routine, self.executable, self.backend, labelled=False)
-        replay = {} if self.never else {"replay": write(frozenset(self.binder.static)).source}
+        replay = {} if self.never else {"replay": write(frozenset(self.binder.weights.static)).source}
         return {"uncaptured": write(None).source, **replay}
 
 

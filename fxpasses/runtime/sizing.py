@@ -14,7 +14,9 @@ from fxpasses.executable.definition import Executable
 from fxpasses.executable.formulas import Formula, Number, Symbols, symbols_used, value_at
 from fxpasses.executable.literals import unwrap
 from fxpasses.executable.stages import CheckLayout, MakeView, RunPlan
+from fxpasses.runtime import scratch
 from fxpasses.runtime.arena import Life, Packing, pack
+from fxpasses.runtime.buffers import is_given_up
 from fxpasses.runtime.capture_safety import CaptureSafety
 from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.launching import Memory, SizedCall, SizedPlan
@@ -114,8 +116,22 @@ class SizedRun:
             require_memory(memory[buffer][0])
         return memory
 
+    @cached_property
+    def hosts(self) -> frozenset[int]:
+        return frozenset(b for b in self.executable.hosts[self.step] if self.sized.nbytes(b) > scratch.SMALL_BYTES)
+
+    def saved_hosts(self, buffers: Sequence[int]) -> list[tuple[int, int]]:
+        """The position among these buffers, and the size, of each saved activation that its scratch would overwrite."""
+        used, specs = self.sized.scratch(self.hosts).hosts if self.hosts else (), self.step.plan.buffers
+        return [(i, self.sized.nbytes(b)) for i, b in enumerate(buffers) if b in used and specs[b].role == "input"]
+
+    @cached_property
+    def overwritten(self) -> list[tuple[int, int]]:
+        return self.saved_hosts(list(self.step.places))
+
     def run(self, roots: Sequence[Tensor]) -> None:
-        self.sized.run(self.memory(roots), self.safety.invoke if self.safety else None)
+        hosts = self.hosts if all(is_given_up(roots, *each) for each in self.overwritten) else frozenset()
+        self.sized.run(self.memory(roots), self.safety.invoke if self.safety else None, hosts)
 
     def rehearse(self, outside: Memory) -> None:
         """Makes each padded call once, on zeros. A library may tune itself for a new size, but not in a capture."""
@@ -170,14 +186,15 @@ class SizedExecutable:
 
     @cached_property
     def needs(self) -> dict[Hashable, int]:
-        """Bytes for the arena, for library calls' results, and for each pool's buffers by the pool's number."""
+        """Bytes for the crossing roots, for scratch, for library calls' results, and by its number for each pool."""
 
         def library_bytes(run: SizedRun) -> int:
             staged = staged_at_first(self.executable, run.step, run.sized.nbytes)
             return run.sized.library_bytes + sum(map(run.sized.nbytes, staged & run.step.padded_buffers))
 
         needs: dict[Hashable, int] = {
-            "arena": self.crossing.nbytes + max(run.sized.scratch.nbytes for run in self.runs.values()),
+            "crossing": self.crossing.nbytes,
+            "scratch": max(run.sized.scratch(run.hosts).nbytes for run in self.runs.values()),
             "library": max(map(library_bytes, self.runs.values())),
         }
         for root, buffer in self.executable.buffers.items():

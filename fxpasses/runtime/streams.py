@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 
+from fxpasses.executable.definition import GraphKind
 from fxpasses.runtime.binding import Binding
 from fxpasses.runtime.buffers import BufferPool
 from fxpasses.runtime.kernels import KernelCache
-from fxpasses.runtime.memory import StreamMemory, graph_pool
+from fxpasses.runtime.memory import GraphPool, StreamMemory, graph_pool, training_pool
 
 _GROWTH = 1.25  # so that sizes which keep rising make library calls be recorded again only a few times
 _OUTGROWN_BYTES = 1 << 20  # this much outgrown memory is cheaper to keep than its recordings are to move
 
 
 class StreamState:
-    def __init__(self, kernels: KernelCache, stream: Any) -> None:
-        self.kernels, self.stream = kernels, stream
+    def __init__(self, kernels: KernelCache, stream: Any, kind: GraphKind, can_grow: bool) -> None:
+        self.kernels, self.stream, self.kind, self.can_grow = kernels, stream, kind, can_grow
         self.bindings: dict[Any, Binding] = {}
         self.likely: dict[Any, Binding] = {}  # by the range and one weight's address, which are quicker to read
         self.pools: dict[int, BufferPool] = {}
@@ -46,14 +46,21 @@ class StreamState:
             self.likely, self.outgrown = {}, 0
             for binding in self.bindings.values():
                 binding.leave_memory()
-        keeps_pool = self.memory and self.outgrown and not self.memory.pool.is_common
-        new_pool = partial(graph_pool, self.kernels.backend, self.kernels.device, self.stream)
-        pool = self.memory.pool if self.memory and keeps_pool else new_pool(capacities["library"], reserve)
+        pool = self._graph_pool(capacities["library"], reserve)
         self.pools, self.memory = {}, None
+        nbytes = capacities["crossing"] + capacities["scratch"] * (not pool.holds_scratch)
         with torch.inference_mode(False):
-            arena = torch.empty(capacities["arena"], dtype=torch.uint8, device=self.kernels.device)
+            arena = torch.empty(nbytes, dtype=torch.uint8, device=self.kernels.device)
         self.memory = StreamMemory(self.stream, capacities, arena, pool)
         return True
+
+    def _graph_pool(self, nbytes: int, reserve: int) -> GraphPool:
+        if self.memory and self.outgrown and not self.memory.pool.is_common:
+            return self.memory.pool
+        where = self.kernels.backend, self.kernels.device, self.stream
+        # A pool never gives back what has been outgrown.
+        shared = None if self.can_grow else training_pool(*where, trains=self.kind != "inference")
+        return shared or graph_pool(*where, nbytes, reserve)
 
     def house(self, binding: Binding) -> None:
         """Gives it the memory, which must have room for it."""

@@ -27,8 +27,10 @@ def view_of(root: Tensor, start: int, layout: SizedLayout) -> Tensor:
 
 
 def window(block: Tensor, start: int, nbytes: int) -> Tensor:
-    """Part of a block of bytes, as a storage of its own. An op may count from a storage's start, or copy it all."""
-    return block.new_empty(0).set_(block.untyped_storage()[start : start + nbytes], 0, (nbytes,), (1,))
+    """Some of a tensor's bytes, as a storage of its own. An op may count from a storage's start, or copy it all."""
+    start += int(block.storage_offset()) * block.itemsize
+    part = block.untyped_storage()[start : start + nbytes]
+    return block.new_empty(0, dtype=torch.uint8).set_(part, 0, (nbytes,), (1,))
 
 
 def conform(tensor: Any, layout: SizedLayout, device: torch.device, origin: str, may_overlap: bool = False) -> Tensor:

@@ -77,8 +77,8 @@ def _run(fn: Callable[..., Any], calls: Iterable[tuple[Any, Any]]) -> list[_Exam
     examples: dict[Any, _Example] = {}
 
     def listen(runner: Runner, symbols: Symbols, args: list[Any]) -> None:
-        static = set(runner.binder.static)
-        key = runner, *[args[i].data_ptr() for i in runner.binder.static]
+        weights = runner.binder.weights
+        static, key = {*weights.static, weights.restored}, (runner, *weights.marks(weights.static, args))
         example = examples.setdefault(
             key, _Example(runner, [x if i in static else None for i, x in enumerate(args)], {})
         )

@@ -105,14 +105,14 @@ def test_an_op_that_is_not_registered_is_named(name):
 
 def archive_of(document):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr("executable.json", json.dumps({"version": 2, "records": [], "top": None} | document))
+        archive.writestr("executable.json", json.dumps({"version": 3, "records": [], "top": None} | document))
     return file.getvalue()
 
 
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        ({"version": 1}, "version 1, and this release reads version 2"),
+        ({"version": 1}, "version 1, and this release reads version 3"),
         ({"records": [["Path", "/"]]}, "Path"),
         ({"top": {"torch": "load"}}, "is no value"),
         ({"records": [["Formula", "open('file')"]]}, "no arithmetic"),

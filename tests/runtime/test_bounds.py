@@ -235,7 +235,7 @@ def test_a_graph_with_few_branches_becomes_a_chain(beside, length, is_one_chain)
     first = KernelLaunch(COPY, 1, (), (), True, False, ())
     steps = [*[first] * (beside + 1), *(replace(first, after=(beside + i,)) for i in range(length - 1))]
     kernels = KernelCache(InterpreterBackend(), torch.device("cpu"), None)
-    assert SizedPlan(LaunchPlan((), (), (), tuple(steps), {}), {}, kernels).after[1] == [0] * is_one_chain
+    assert SizedPlan(LaunchPlan((), (), (), tuple(steps), {}), {}, kernels).scratch().after[1] == [0] * is_one_chain
 
 
 def test_a_settled_call_takes_no_slow_path(kernel_target, monkeypatch):

@@ -1,4 +1,4 @@
-"""Two processes, joined by gloo on loopback, train with DDP and run a tensor-parallel MLP."""
+"""Two processes, joined by gloo on loopback, train with DDP and FSDP2, and run a tensor-parallel MLP."""
 
 import copy
 import socket
@@ -8,7 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch import nn
 from torch.distributed import _functional_collectives as collectives
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.comparing import same, same_grads
@@ -28,6 +31,15 @@ class TwoBuckets(Block):
         return super().forward(x) * self.table[0]
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(x)))
+
+
 def train_with_ddp(rank, target):
     reference = TwoBuckets().to(target.device)
     model = DistributedDataParallel(copy.deepcopy(reference), bucket_cap_mb=1)
@@ -41,6 +53,29 @@ def train_with_ddp(rank, target):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+
+
+def train_with_fsdp(rank, target):
+    """Each block's weights are gathered into storage that is freed after its forward, and again after its backward."""
+    ranks, blocks = dist.get_world_size(), [Residual() for _ in range(3)]
+    reference = nn.Sequential(*blocks).to(target.device)
+    model, mesh = copy.deepcopy(reference), init_device_mesh(target.device, (ranks,))
+    for block in model:
+        block.compile(backend="fxpasses", options=target.options(options={"templates": ["aten"]}))
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    optimizers = [torch.optim.AdamW(m.parameters(), lr=0.01) for m in (model, reference)]
+    counts, clutter = [], []
+    for step in range(20):
+        batches = torch.randn(ranks, 3, 8, device=target.device)
+        for m, x, optimizer in zip((model, reference), (batches[rank], batches), optimizers):
+            m(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        clutter += [torch.empty(size, device=target.device) for size in (8, 16, 128)]  # so that no address comes again
+        same([p.full_tensor() for p in model.parameters()], list(reference.parameters()), f"step {step}", atol=1e-4)
+        counts.append((target.count("captures"), target.count("uncaptured_runs")))
+    assert counts[-1] == counts[12], counts
 
 
 def run_tensor_parallel_mlp(rank, target):
@@ -65,10 +100,10 @@ def run_tensor_parallel_mlp(rank, target):
     assert sum(partition.capturable for partition in plan.partitions) == 3
 
 
-def run_rank(rank, program, target, rendezvous):
+def run_rank(rank, program, target, rendezvous, ranks=RANKS, transport="gloo"):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group("gloo", rendezvous, timedelta(minutes=3), RANKS, rank)
+    dist.init_process_group(transport, rendezvous, timedelta(minutes=3), ranks, rank)
     try:
         target = type(target)(target.name)  # counts from this process's start
         program(rank, target)
@@ -77,9 +112,21 @@ def run_rank(rank, program, target, rendezvous):
         dist.destroy_process_group()
 
 
+@pytest.fixture
+def rendezvous(tmp_path, monkeypatch):
+    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+    for transport in ("GLOO", "NCCL"):
+        monkeypatch.setenv(f"{transport}_SOCKET_IFNAME", loopback)
+    return (tmp_path / "rendezvous").as_uri()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("program", [train_with_ddp, run_tensor_parallel_mlp])
-def test_two_processes_match_eager(target, program, tmp_path, monkeypatch):
-    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
-    torch.multiprocessing.spawn(run_rank, (program, target, (tmp_path / "rendezvous").as_uri()), RANKS)
+def test_two_processes_match_eager(target, program, rendezvous):
+    torch.multiprocessing.spawn(run_rank, (program, target, rendezvous), RANKS)
+
+
+@pytest.mark.slow
+def test_fsdp_matches_eager_and_settles(kernel_target, rendezvous):
+    ranks, transport = (1, "nccl") if kernel_target.device == "cuda" else (RANKS, "gloo")
+    torch.multiprocessing.spawn(run_rank, (train_with_fsdp, kernel_target, rendezvous, ranks, transport), ranks)

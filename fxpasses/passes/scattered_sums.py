@@ -1,0 +1,34 @@
+"""Adds rows straight into the tensor that their total would be added to, as for the gradient of a tied embedding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from fxpasses.graphs import nodes
+from fxpasses.graphs.editing import NodeBuilder, calls, replace
+from fxpasses.graphs.nodes import aten, value
+from fxpasses.ops.cuts import CutSet
+
+
+def scatter_into_sums(gm: fx.GraphModule, cuts: CutSet) -> None:
+    """The graph must be as functionalization left it."""
+    for node in calls(gm.graph):
+        if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
+            continue
+        for rows, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
+            if _scatters_into_zeros(rows) and not any(nodes.is_named(each, cuts) for each in (node, rows)):
+                if all(
+                    hasattr(value(x), "stride") and nodes.same_strides(value(x), value(node)) for x in (rows, other)
+                ):
+                    replace(node, NodeBuilder(node).add(rows.target, (other, *rows.args[1:]), {}, value(node)))  # type: ignore[arg-type]
+                    gm.graph.erase_node(rows)
+                    break
+
+
+def _scatters_into_zeros(node: fx.Node) -> bool:
+    """Only an embedding's backward uses this op so. It has no one order of additions that the change could upset."""
+    args: Any = node.args
+    is_sum = node.target is aten._unsafe_index_put.default and args[3:] == (True,)
+    return is_sum and len(node.users) == 1 and args[0].target is aten.new_zeros.default
