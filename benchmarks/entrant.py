@@ -14,7 +14,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.harness import DEVICE, WRONG, Row, relative_error, reserved_mib, serialize_inductor_tuning
+from benchmarks.harness import (
+    DEVICE,
+    WRONG,
+    Row,
+    relative_error,
+    reserved_mib,
+    serialize_inductor_tuning,
+    settle_blas_workspaces,
+)
 from benchmarks.workers import Failure
 from benchmarks.workloads import Workload
 
@@ -43,6 +51,7 @@ def worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
 
 class Entrant:
     def __init__(self, make_workload: Callable[[], Workload], contender: str) -> None:
+        settle_blas_workspaces()
         torch.manual_seed(0)
         with torch.device(DEVICE):  # inputs are made where they stay, since a copy would lose its mark_dynamic
             self.workload = make_workload()

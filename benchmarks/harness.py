@@ -118,6 +118,13 @@ def reserved_mib() -> float:
     return torch.cuda.memory_reserved() / 2**20
 
 
+def settle_blas_workspaces() -> None:
+    """cuBLAS keeps one for each thread. Made later, it could lie in a freed tensor's block and hold on to it."""
+    square = torch.ones(16, 16, dtype=torch.float16, device=DEVICE, requires_grad=True)
+    with torch.enable_grad():
+        torch.addmm(square[0], square, square).sum().backward()
+
+
 def _in_turns(timer: Callable[..., Any]) -> Callable[..., Any]:
     def locked(*args: Any, **kwargs: Any) -> Any:
         with FileLock(os.environ["TUNING_LOCK"], is_singleton=True):  # re-entrant: what is timed may tune itself

@@ -58,6 +58,20 @@ REARRANGING = in_aten(
     "scalar_tensor slice_scatter select_scatter constant_pad_nd __lshift__ __rshift__ __and__ __or__ floor_divide "
     "flip lift_fresh_copy zeros ones new_zeros new_ones new_full new_empty zeros_like ones_like empty_like"
 ) | {"prims::convert_element_type", "prims::iota"}
+# With the pointwise ops, those that may be given an image in another layout than eager's. Their results are dense.
+ANY_LAYOUT = in_aten(
+    "_to_copy clone cat constant_pad_nd sum mean var var_mean amax amin index _unsafe_index convolution "
+    "convolution_backward"
+) | {"prims::convert_element_type"}
+ANY_LAYOUT |= {
+    f"aten::{name.format(rank)}{direction}"
+    for name in ("max_pool{}d_with_indices", "avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d")
+    for rank in (2, 3)
+    for direction in ("", "_backward")
+}
+VIEWS_OF_ANY_LAYOUT = in_aten(
+    "alias detach expand permute select slice split split_with_sizes squeeze transpose unsqueeze view _unsafe_view"
+)
 # Those that kernels compute on fp8 tensors. Eager has no arithmetic in those types.
 TAKING_FP8 = in_aten(
     "_to_copy clone copy copy_ cat constant_pad_nd repeat flip slice_scatter select_scatter where full full_like "

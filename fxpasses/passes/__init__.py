@@ -8,6 +8,7 @@ from torch import fx
 
 from fxpasses.ops.cuts import CutSet
 from fxpasses.passes.attention_operands import read_keys_in_place
+from fxpasses.passes.channels_last import keep_channels_last
 from fxpasses.passes.data_checks import explain_checks_of_data
 from fxpasses.passes.dead_code import remove_dead_code
 from fxpasses.passes.effect_tokens import unwrap_effects
@@ -34,7 +35,7 @@ BEFORE_TRACING: tuple[Pass, ...] = (
 )
 
 # On the forward and the backward together, so that one value is not saved twice.
-ON_JOINT_GRAPH: tuple[Pass, ...] = (remove_redundancy, forget_pooled_inputs)
+ON_JOINT_GRAPH: tuple[Pass, ...] = (remove_redundancy, keep_channels_last, forget_pooled_inputs)
 
 # On each ATen graph, before it is partitioned.
 BEFORE_PARTITIONING: tuple[Pass, ...] = (
@@ -45,6 +46,7 @@ BEFORE_PARTITIONING: tuple[Pass, ...] = (
     rebase_as_strided,
     scatter_into_sums,
     read_keys_in_place,
+    keep_channels_last,
     remove_dead_code,
     # Before anything is merged, tensors share memory only where they do in eager, so a mutating op may see that.
     reinplace_writes,

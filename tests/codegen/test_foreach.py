@@ -11,8 +11,8 @@ import fxpasses
 from tests.comparing import check, same
 from tests.reported.support import INF, two_layers
 
-UNARY = """abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 neg norm reciprocal
-round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc""".split()
+UNARY = """abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 neg norm
+reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc""".split()
 BINARY = "add sub mul div pow clamp_min clamp_max maximum minimum".split()
 
 
