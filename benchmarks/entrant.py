@@ -138,8 +138,12 @@ class Entrant:
         counts, times = Counter(e.name for e in kernels), Counter[str]()
         for kernel in kernels:
             times[kernel.name] += kernel.device_time
+        busy, end = 0.0, 0.0  # branches of a graph overlap, and so does a kernel that starts early and waits
+        for span in sorted((kernel.time_range for kernel in kernels), key=lambda span: span.start):
+            busy, end = busy + max(span.end - max(span.start, end), 0), max(span.end, end)
         return {
             "kernels": len(kernels),
+            "busy_us": busy,
             "gpu_us": times.total(),
             "graphs": sum("GraphLaunch" in e.name for e in events),
             "top": [{"name": name[:200], "count": counts[name], "us": us} for name, us in times.most_common()],

@@ -114,7 +114,8 @@ def race(heats: list[list[Pair]], args: argparse.Namespace, results: Results) ->
         names = list(dict.fromkeys(workload for workload, _ in pairs))
         print(f"\nHeat of {', '.join(names)}; {len(queue)} to follow", flush=True)
         outcomes = run_heat(pairs, args)
-        table = Table("", [("us", ".0f"), ("GPU us", ".0f"), ("kernels", "d"), ("graphs", "d")], label_width=36)
+        columns = [("us", ".0f"), ("GPU us", ".0f"), ("busy us", ".0f"), ("kernels", "d"), ("graphs", "d")]
+        table = Table("", columns, label_width=36)
         for name in names:
             own = {pair: outcome for pair, outcome in outcomes.items() if pair[0] == name}
             if len(names) > 1 and any(isinstance(o, Failure) and OUT_OF_MEMORY.search(o.trace) for o in own.values()):
@@ -124,7 +125,7 @@ def race(heats: list[list[Pair]], args: argparse.Namespace, results: Results) ->
             for pair, outcome in own.items():
                 figures = outcome if isinstance(outcome, Failure) else outcome | {"fault": fault(outcome)}
                 row = results.add({"workload": name, "contender": pair[1]}, figures)
-                table.line(" ".join(pair), *map(row.get, ("us", "gpu_us", "kernels", "graphs")))
+                table.line(" ".join(pair), *map(row.get, ("us", "gpu_us", "busy_us", "kernels", "graphs")))
                 if row.get("fault"):
                     print(f"    WRONG: {row['fault']}", flush=True)
                 for kernel in row.get("top", [])[: args.top]:

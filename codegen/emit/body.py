@@ -235,6 +235,9 @@ class _BodyWriter:
                 for scan, carry in zip(scans, carries, strict=True):
                     self.scan(scan, carry)
                 self.store_all(inner, self.tile | {row})
+        if row is not None:
+            # Triton 3.6 fails on a reduction of no loads if its result is stored before one that is computed from it.
+            outer.sort(key=lambda store: -store.value.depth)
         self.store_all(outer, self.tile)
 
     def store_all(self, stores: Sequence[Store], axes: Set[Axis]) -> None:

@@ -11,12 +11,13 @@ from fxpasses.codegen.ir.index import Axis, Index, digits_of
 from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two, product
 from fxpasses.codegen.ir.steps import Dim, Kernel, Tiled
-from fxpasses.codegen.ir.values import Reduce, Substitution
+from fxpasses.codegen.ir.values import Apply, Reduce, Substitution
 from fxpasses.codegen.schedule.axes import product_axes, reduces_columns, unit_axes
 from fxpasses.executable.target import Target
 
 _IN_REGISTERS = 1 << 14  # the longest row that one program holds whole
 HELD_COLUMN = 1024  # the same for a tile of at least 8 columns
+_MUCH_ARITHMETIC = 32  # operations
 _SYMBOLIC_AT_LEAST = 256  # of a row's length, so that one kernel serves all short rows
 
 Group = tuple[str, Sequence[Axis], int, int | None]  # a name, the axes that it joins, its block and its place
@@ -112,6 +113,12 @@ def _columns(kernel: Kernel, target: Target) -> Tiled:
     block = min(power_of_two(columns // target.processors, 8, 64), power_of_two(columns))
     row_block = power_of_two(length, 2, 4 * target.elements_per_program // block)
     warps = power_of_two(block * row_block // (32 * 16), 4, 8)
+    if warps == 8 and length > row_block:
+        # Much arithmetic takes many registers for each element, and many programs take turns better if they are small.
+        if sum(isinstance(node, Apply) for node in kernel.nodes) > _MUCH_ARITHMETIC:
+            row_block //= 2
+        elif columns // block >= 6 * target.processors:
+            row_block, warps = row_block // 2, 4
     return Tiled(*_flattened(kernel, ("x", kernel.axes, block, 0)), warps=warps, row_block=row_block)
 
 

@@ -17,7 +17,7 @@ from fxpasses.compat.operators import OpOverload, is_inlined, schema
 from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.errors import OpNameError
 from fxpasses.frontend.narrowing import narrow_saved
-from fxpasses.frontend.saved import bases_of, copy_overwritten, packed_weights_for
+from fxpasses.frontend.saved import bases_of, copy_overwritten, packed_weights_for, without_activations
 from fxpasses.graphs import nodes
 from fxpasses.graphs.editing import NodeBuilder, replace
 from fxpasses.ops.cuts import CutSet
@@ -73,7 +73,8 @@ def split_joint_graph(
 
     def revise(saved: list[fx.Node]) -> list[fx.Node]:
         saved = packed_weights_for(saved, cuts) if can_save_inputs else saved
-        return bases_of(saved, joint.graph, options["num_fwd_outputs"], cuts)
+        saved = bases_of(saved, joint.graph, options["num_fwd_outputs"], cuts)
+        return without_activations(saved, joint.graph, options["num_fwd_outputs"], cuts)
 
     forward, backward = min_cut_partition(joint, inputs, revise, **options)
     for marker in backward.graph.find_nodes(op="call_function", target=_start_of_backward):

@@ -74,13 +74,15 @@ def _in_bits(mask: torch.Tensor) -> _Form | None:
 
     def shifts(build: NodeBuilder) -> fx.Node:
         ramp = build.call(aten.arange.default, _BITS, dtype=_WORD, device=mask.device)
-        return build.call(aten.view.default, ramp, [_BITS] + [1] * (len(sizes) - at))
+        return build.call(aten.view.default, ramp, [4, 4] + [1] * (len(sizes) - at))
 
     def narrow(build: NodeBuilder, x: fx.Node) -> fx.Node:
-        parts = [*map(build.size, (*sizes[:at], _BITS, sizes[at] // _BITS, *sizes[at + 1 :]))]
+        parts = [*map(build.size, (*sizes[:at], 4, 4, sizes[at] // _BITS, *sizes[at + 1 :]))]
         x = build.call(aten.view.default, build.call(aten.permute.default, x, order), parts)
         x = build.call(aten.bitwise_left_shift.Tensor, build.call(aten._to_copy.default, x, dtype=_WORD), shifts(build))
-        return build.call(aten.sum.dim_IntList, x, [at], True, dtype=_WORD)
+        for dim in (at, at + 1):  # short sums are unrolled, so this is pointwise
+            x = build.call(aten.sum.dim_IntList, x, [dim], True, dtype=_WORD)
+        return x
 
     def widen(build: NodeBuilder, x: fx.Node) -> fx.Node:
         x = build.call(aten.bitwise_and.Scalar, build.call(aten.bitwise_right_shift.Tensor, x, shifts(build)), 1)

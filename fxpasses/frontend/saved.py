@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Set
 from typing import Any
 
 import torch
 from torch import Tag, Tensor, fx
 
 from fxpasses.compat.aot_metadata import written_afterwards
-from fxpasses.compat.joint_graph import is_saved_unchecked, is_sym_node
+from fxpasses.compat.joint_graph import in_backward, is_saved_unchecked, is_sym_node
 from fxpasses.compat.operators import OpOverload
 from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.graphs import nodes
@@ -23,6 +24,7 @@ from fxpasses.ops.tables import REARRANGING
 SAVED_AS = "fxpasses_saved_as"
 _MOST_EXPANDING_OPS = 128
 _WORDS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
 
 
@@ -60,6 +62,48 @@ def bases_of(saved: list[fx.Node], joint: fx.Graph, user_outputs: int, cuts: Cut
         is_movable = isinstance(value(node), Tensor) and not storages(value(node)) & exposed
         found.update(dict.fromkeys(_base_and_sizes(node, cuts) if is_movable else [node]))
     return list(found)
+
+
+def without_activations(saved: list[fx.Node], joint: fx.Graph, user_outputs: int, cuts: CutSet) -> list[fx.Node]:
+    """Leaves out each activation that only a weight's gradient reads, if what it was computed from is saved too.
+
+    The kernel for the activation's own gradient reads the same, so computing it again there costs only its store.
+    """
+    outputs: Any = joint.output_node().args[0]
+    visible, kept, needed = storages(value(outputs[:user_outputs])), dict.fromkeys(saved), set[fx.Node]()
+    for node in saved:
+        is_free = isinstance(value(node), Tensor) and not (storages(value(node)) & visible or is_saved_unchecked(node))
+        if is_free and node not in needed and _read_by_products_alone(node):
+            if sources := _saved_sources(node, kept.keys() - {node}, cuts):
+                needed |= sources
+                del kept[node]
+    return list(kept)
+
+
+def _read_by_products_alone(node: fx.Node) -> bool:
+    """In the backward, that is."""
+    return all(
+        _read_by_products_alone(user) if nodes.is_view(user) else user.target in _PRODUCTS or not in_backward(user)
+        for user in node.users
+    )
+
+
+def _saved_sources(node: fx.Node, saved: Set[fx.Node], cuts: CutSet) -> set[fx.Node] | None:
+    """The saved tensors, each of its own size, that it is an elementwise function of."""
+    sources, seen, stack = set(), {node}, [node]
+    while stack:
+        each = stack.pop()
+        if not isinstance(fake := value(each), Tensor) or not nodes.equal([fake.numel()], [value(node).numel()]):
+            return None
+        is_elementwise = each.target in (*nodes.CASTS, *_RESHAPES) or Tag.pointwise in getattr(each.target, "tags", ())
+        if each in saved and each.op != "placeholder":
+            sources.add(each)
+        elif is_elementwise and nodes.is_pure(each, cuts) and "recompute" not in each.meta:
+            stack += [source for source in each.all_input_nodes if source not in seen]
+            seen.update(each.all_input_nodes)
+        else:
+            return None
+    return sources
 
 
 def packed_weights_for(saved: list[fx.Node], cuts: CutSet) -> list[fx.Node]:

@@ -202,3 +202,10 @@ def test_a_decoder_layer(build, batch):
     kernels = build(programs.decoder_layer, shapes, split_ops=["programs::attend"])
     # A kernel on a few rows of activations may narrow its loads, to spread over more processors.
     assert all(128 in kernel.widths("ld") for kernel in kernels if kernel.template)
+
+
+@pytest.mark.parametrize("rows", [256, 1024])
+def test_a_loss_whose_labels_are_a_ramp_compiles(build, rows):
+    """Its count of labels is a reduction that loads nothing, and is both stored and divided by."""
+    scores = torch.empty(rows, rows, requires_grad=True)
+    assert build(lambda scores: F.cross_entropy(scores, torch.arange(rows)), [scores])

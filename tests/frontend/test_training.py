@@ -6,10 +6,12 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from fxpasses.cache.store import DiskStore
 from fxpasses.frontend import GraphCache
+from tests.comparing import same
 from tests.frontend.harness import AtenRunner, compiled
 from tests.frontend.test_graph_cache import Storable
 
@@ -187,3 +189,14 @@ def test_compiled_autograd_inlines_the_backward(dynamic):
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         loss.backward()
     torch.testing.assert_close((x.grad, w.grad), torch.autograd.grad(pieces(x, w), (x, w)))
+
+
+@pytest.mark.parametrize("activation", [F.gelu, lambda x: F.silu(x) * x.cos()], ids=["gelu", "gated"])
+def test_an_activation_that_only_a_weights_gradient_reads_is_not_saved(target, activation):
+    def fn(x, up, down):
+        return activation(x @ up) @ down
+
+    args = [torch.randn(shape, device=target.device).requires_grad_() for shape in ((5, 8), (8, 48), (48, 8))]
+    result = target.compile(fn, fullgraph=True)(*args)
+    assert sum(saved.shape == (5, 48) for saved in result.grad_fn.saved_tensors) == 1
+    same(*(torch.autograd.grad(it.sin().sum(), args) for it in (result, fn(*args))), rtol=1e-3, atol=1e-2)

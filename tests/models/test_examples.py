@@ -33,3 +33,13 @@ def test_random_weights_on_a_gpu():
 def test_quantizing(device):
     output = run_python("examples/quantize.py", "--device", device, "--random-weights", "--tokens", "6")
     assert "cache_misses=1" in output and ("replays=0" in output) == (device == "cpu")
+
+
+def test_fine_tuning_the_pretrained_model_on_the_cpu(pretrained_weights):
+    assert "The loss follows eager's." in run_python("examples/finetune.py", "--device", "cpu", "--steps", "3")
+
+
+@pytest.mark.gpu
+def test_fine_tuning_on_a_gpu():
+    output = run_python("examples/finetune.py", "--device", "cuda", "--random-weights")
+    assert "The loss follows eager's." in output and "replays=0" not in output
