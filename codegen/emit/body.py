@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxpasses.codegen.emit import syntax
-from fxpasses.codegen.emit.conversions import QuickFloats
+from fxpasses.codegen.emit.conversions import QuickFloats, with_quick_roundings
 from fxpasses.codegen.emit.expressions import Expressions, fits
 from fxpasses.codegen.emit.loops import write_loops
 from fxpasses.codegen.emit.operands import Operands
@@ -62,6 +62,8 @@ def _write_plain(tiled: Tiled, unchanging: Set[Buffer], has_ptx: bool) -> Expres
     kernel = tiled.kernel
     if not (kernel.dots or kernel.row) and any(load.dtype in (*INTEGERS[:4], *FLOAT8S) for load in kernel.loads):
         tiled = replace(tiled, kernel=kernel.map(unchecked).map(without_exact_roundings()).map(QuickFloats(has_ptx)))
+    if has_ptx and not kernel.dots:
+        tiled = replace(tiled, kernel=with_quick_roundings(tiled.kernel))
     writer = _BodyWriter(tiled, unchanging, has_ptx)
     if tiled.kernel.shares:
         writer.write_in_turns()

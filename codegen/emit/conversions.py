@@ -1,4 +1,4 @@
-"""Turns small integers into floats with logic and an addition. The instruction for it has an eighth of their rate."""
+"""Avoids the instructions that convert one number, which have an eighth of the rate of logic and additions."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from fxpasses.codegen.ir.bits import Field, Intervals, field_of
 from fxpasses.codegen.ir.index import Index
 from fxpasses.codegen.ir.node import Node, Rewriter
 from fxpasses.codegen.ir.sizes import quotient
+from fxpasses.codegen.ir.steps import Kernel
 from fxpasses.codegen.ir.values import (
     FALSE,
     INTEGERS,
@@ -29,6 +30,7 @@ from fxpasses.codegen.ir.values import (
     where,
 )
 
+_FEW_ROUNDINGS = 3
 _WARP = 32
 _MANTISSA = 23
 _UNIT_EXPONENT = 150  # that of the floats whose last bit counts 1
@@ -134,3 +136,17 @@ def shifted(node: Node, intervals: Intervals) -> tuple[Value | None, int]:
             wraps = dtype in INTEGERS and intervals[node] != tuple(end + by for end in intervals[left])
             return (None, 0) if wraps else (inner or (left if dtype in INTEGERS else None), offset + by)
     return None, 0
+
+
+def with_quick_roundings(kernel: Kernel) -> Kernel:
+    """Eager rounds after every op. Many such trips through bfloat16 and back would take longer than the loads do."""
+
+    def source_of(node: Node) -> Value | None:
+        match node:
+            case Apply("cast", torch.float32, (Apply("cast", torch.bfloat16, (source,)),)):
+                return source
+        return None
+
+    if sum(source_of(node) is not None for node in kernel.nodes) <= _FEW_ROUNDINGS:
+        return kernel
+    return kernel.map(Rewriter(lambda node: node if (it := source_of(node)) is None else apply("as_if_bfloat16", it)))

@@ -49,6 +49,7 @@ _OPERATIONS = {
     "xor": "{} ^ {}",
     "and_xor": "prelude.and_xor({}, {}, {})",
     "shr_and_xor": "prelude.shr_and_xor({}, {}, {}, {})",
+    "as_if_bfloat16": "prelude.as_if_bfloat16({})",
     "lane": "prelude.lane({})",
     "from_lane": "prelude.from_lane({}, {})",
     "from_lanes": "prelude.from_lanes({}, {}, {})",

@@ -87,6 +87,8 @@ def _rows(kernel: Kernel, target: Target) -> Tiled:
     live = max(1, sum(kernel.row in load.axes and len(load.axes) > 1 for load in kernel.loads))
     whole = type(kernel.row.extent) is int and length <= _IN_REGISTERS // (1 if live <= 2 else 2)
     row_block = power_of_two(length) if whole else power_of_two(length, 16, 4096)
+    if not whole and rows >= 8 * target.processors and not any(kernel.row in it.index.axes for it in kernel.stores):
+        row_block = min(row_block, 2048)  # fewer warps wait for each other at every turn's maximum
     # Short rows share a program, as long as that leaves every processor some.
     block = power_of_two(min(2 * target.elements_per_program // row_block, rows // (2 * target.processors)), 1, 256)
     block = max(block, min(target.elements_per_program // 8 // row_block, power_of_two(rows)))

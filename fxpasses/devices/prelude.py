@@ -52,6 +52,14 @@ def shr_and_xor(bits, by, mask, flip):
 
 
 @triton.jit
+def as_if_bfloat16(value):
+    """A float32 with a bfloat16's precision: the upper half of a pair, which converts four times as fast as one."""
+    return tl.inline_asm_elementwise(
+        "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [value], dtype=tl.float32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
 def beside(left, right):
     """Two tiles as one that is twice as wide."""
     return tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), [left.shape[0], 2 * left.shape[1]])

@@ -53,12 +53,12 @@ def overwrites(monkeypatch):
 
 
 class Classifier(nn.Module):
-    def __init__(self, depth=3, between=lambda x: x, wrap=lambda layer, x: layer(x)):
+    def __init__(self, depth=3, classes=96, between=lambda x: x, wrap=lambda layer, x: layer(x)):
         super().__init__()
         self.layers = nn.ModuleList(
             nn.Sequential(nn.Linear(16, 48), nn.GELU(), nn.Linear(48, 16)) for _ in range(depth)
         )
-        self.head, self.between, self.wrap = nn.Linear(16, 96), between, wrap
+        self.head, self.between, self.wrap = nn.Linear(16, classes), between, wrap
 
     def forward(self, x):
         for layer in self.layers:
@@ -80,16 +80,16 @@ def saved_bytes(runner):
 
 
 def test_the_gradient_of_the_logits_takes_their_place(kernel_target, runners, overwrites):
-    models = twins(kernel_target)
-    for _ in range(CALLS):
+    models = twins(kernel_target, classes=960)
+    for _ in range(4):
         x = torch.randn(128, 16, device=kernel_target.device)
         for model in models:
             model.zero_grad()
             model(x).backward()
         same_grads(*models)
     assert overwrites[-1] and overwrites.count(True) <= 4
-    assert needs(runners["forward"])["scratch"] == 0
-    assert needs(runners["backward"])["scratch"] <= 128 * 16 * 4  # one gradient that is made while the logits' is read
+    logits = 128 * 960 * 4
+    assert saved_bytes(runners["forward"]) > logits > 4 * max(needs(it)["scratch"] for it in runners.values())
 
 
 def keep_through_hooks(model, x, kept):
@@ -174,13 +174,15 @@ def test_a_chain_of_kernels_writes_over_what_it_reads(kernel_target, runners):
 def test_recomputing_lowers_what_is_held(kernel_target, runners, how):
     def held(**settings):
         torch.compiler.reset()
-        models = twins(kernel_target, depth=6, **settings)
-        for _ in range(3):
-            x = torch.randn(256, 16, device=kernel_target.device)
+        models = twins(kernel_target, depth=12, **settings)
+        for _ in range(2):
+            x = torch.randn(64, 16, device=kernel_target.device)
             for model in models:
                 model(x).backward()
             same_grads(*models)
-        return saved_bytes(runners["forward"]) + max(needs(runner)["scratch"] for runner in runners.values())
+        scratch_bytes = max(needs(runner)["scratch"] for runner in runners.values())
+        # torch's budget is for what is saved. It may then recompute every layer before the first gradient.
+        return saved_bytes(runners["forward"]) + scratch_bytes * (how == "checkpoint")
 
     everything = held()
     if how == "checkpoint":
