@@ -51,7 +51,6 @@ def worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
 
 class Entrant:
     def __init__(self, make_workload: Callable[[], Workload], contender: str) -> None:
-        settle_blas_workspaces()
         torch.manual_seed(0)
         with torch.device(DEVICE):  # inputs are made where they stay, since a copy would lose its mark_dynamic
             self.workload = make_workload()
@@ -157,6 +156,7 @@ def enter(make_workload: Callable[[], Workload], contender: str) -> None:
     """Builds this worker's entrant, and runs it in eager for the expected result."""
     global _entrant
     serialize_inductor_tuning()
+    settle_blas_workspaces()
     _entrant = Entrant(make_workload, contender)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fxpasses.codegen.ir.values import wide
 from fxpasses.codegen.lower.rules import aten
+from fxpasses.compat.eager_rules import common_dtype
 from fxpasses.compat.operators import OpOverload, has_out_argument
 from fxpasses.ops.names import every_overload
 
@@ -28,10 +29,8 @@ def _varies(number: Any) -> bool:
 
 def _widened(formula: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """The formula with one rounding, as in the op that it stands for."""
-    dtype = tensors[0].dtype
-    for tensor in tensors[1:]:
-        dtype = torch.promote_types(dtype, tensor.dtype) if tensor.dim() or not tensors[0].dim() else dtype
-    return formula(*(tensor.to(wide(tensor.dtype)) for tensor in tensors)).to(dtype)
+    dtype = common_dtype(*tensors)
+    return formula(*(tensor.to(wide(dtype)) for tensor in tensors)).to(dtype)
 
 
 def _add(op: Any, x: Tensor, other: Any, alpha: Any = 1) -> Tensor:

@@ -19,6 +19,8 @@ from fxpasses.codegen.lower.rules import along, aten, number, prims, rule
 from fxpasses.compat.symbolic_sizes import floor_div
 
 _LONGEST_HELD_RUN, _LONGEST_HELD_COLUMN = 1 << 14, 1 << 11
+# Where a long row is sampled. The fractions are uneven, so that data with a period does not repeat at them.
+_SAMPLES, _SAMPLES_OUT_OF = (113, 331, 487, 743, 929), 1009
 _LONGEST_SCAN = 1 << 16  # one program walks each row, so the library is faster on a few very long ones
 
 
@@ -131,11 +133,11 @@ def _in_one_pass(rows: _Rows, dtype: torch.dtype) -> tuple[ElementFormula, Eleme
         def sample(k: int) -> Value:
             place = rows.kept(at)
             for turn, dim in enumerate(rows.dims):
-                tenths = 2 * ((k + 2 * turn) % 5) + 1
-                place = along(place, dim, constant(floor_div(sizes[dim] * tenths, 10)))
+                share = _SAMPLES[(k + 2 * turn) % len(_SAMPLES)]
+                place = along(place, dim, constant(floor_div(sizes[dim] * share, _SAMPLES_OUT_OF)))
             return cast(rows.builder.read(rows.x, place), dtype)
 
-        found = _median(*map(sample, range(5)))
+        found = _median(*map(sample, range(len(_SAMPLES))))
         return where(apply("abs", found) < math.inf, found, 0)
 
     pivot = rows.statistic(dtype, typical)

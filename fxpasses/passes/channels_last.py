@@ -104,7 +104,8 @@ def _give(node: fx.Node, new: Any, twins: dict[fx.Node, fx.Node]) -> None:
     """Makes `new` the node's value. If it is laid out otherwise, the node's readers get a copy that is as it was."""
     old = value(node)
     node.meta["val"] = new
-    if isinstance(old, Tensor) and not nodes.same_strides(old, new):
+    # Even the stride of a dimension of size 1 counts: eager's next convolution chooses its layout by it.
+    if isinstance(old, Tensor) and not nodes.equal(old.stride(), new.stride()):
         users, build, order = list(node.users), _builder(node.next, node), list(old.dim_order())
         copy = build.call(aten.permute.default, node, order)
         copy = build.call(aten.clone.default, copy, memory_format=torch.contiguous_format)

@@ -44,6 +44,24 @@ def test_every_op_on_lists_is_generated(kernel_target, dtype, tolerance):
     check(kernel_target.compile(every_op, fullgraph=True), every_op, make_args, 2, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize(
+    "operands",
+    [("int64", [5], "float32", []), ("float64", [], "float32", [5]), ("float64", [5], "int64", [5])],
+    ids=str,
+)
+def test_a_factor_that_varies_leaves_type_promotion_as_it_is(target, operands):
+    def fn(x, y, alpha):
+        return torch.add(x, y, alpha=alpha), torch._foreach_sub([x], [y], alpha=alpha)
+
+    def make_args(step):
+        pairs = operands[:2], operands[2:]
+        tensors = [(torch.rand(shape, device=target.device) * 9).to(getattr(torch, dtype)) for dtype, shape in pairs]
+        return *tensors, 0.1 * (step + 1)
+
+    tolerance = 1e-12 if "float32" not in operands else 1e-5
+    check(target.compile(fn), fn, make_args, calls=3, rtol=tolerance, atol=tolerance)
+
+
 OPTIMIZERS = {
     "SGD": partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.01),
     "Adam": partial(optim.Adam, amsgrad=True, weight_decay=0.01),
@@ -53,7 +71,7 @@ OPTIMIZERS = {
 }
 
 
-def follow_eager(target, make_step, tolerance=1e-4):
+def follow_eager(target, make_step, is_traced=True):
     """`make_step(model, wrap)` gives what is done with a loss. After 6 steps of the 20, every run is a replay."""
     models = two_layers(target.device)
     steps = make_step(models[0], target.compile), make_step(models[1], lambda fn: fn)
@@ -67,16 +85,16 @@ def follow_eager(target, make_step, tolerance=1e-4):
             results = [*model.parameters(), *(results or ())]
             if model is models[0]:
                 ours = results
-        same(ours, results, f"step {i}", atol=tolerance)
+        same(ours, results, f"step {i}", atol=1e-4)
         counts.append([target.count(name) for name in ("captures", "uncaptured_runs", "replays")])
-    assert counts[-1][:2] == counts[6][:2] and counts[-1][2] >= counts[6][2] + 13, counts
+    assert counts[-1][:2] == counts[6][:2], counts
+    assert counts[-1][2] >= counts[6][2] + 13 * is_traced, counts
 
 
 @pytest.mark.parametrize("form", ["lists", "single tensors", "a tensor for a rate"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_follows_eager_with_a_scheduler(kernel_target, name, form):
-    if name == "Adafactor" and form != "lists":
-        pytest.skip("torch traces Adafactor only with foreach=True and a float for a rate")
+    is_traced = name != "Adafactor" or (form == "lists" and kernel_target.device == "cpu")  # or torch runs it eagerly
 
     def make_step(model, wrap):
         is_tensor = form == "a tensor for a rate"
@@ -86,11 +104,32 @@ def test_an_optimizer_follows_eager_with_a_scheduler(kernel_target, name, form):
 
         def step(loss, i):
             loss.backward()
-            with torch._dynamo.config.patch(capture_scalar_outputs=name == "Adafactor"):
+            with torch._dynamo.config.patch(capture_scalar_outputs=name == "Adafactor" and is_traced):
                 update()
             scheduler.step()
 
         return step
+
+    follow_eager(kernel_target, make_step, is_traced)
+
+
+def test_adafactor_without_host_reads_is_generated(kernel_target):
+    @torch.no_grad()
+    def update(weights, rows, columns, count, rate):
+        count += 1
+        for weight, row, column in zip(weights, rows, columns):
+            squares = weight.grad.square().view(len(weight), -1) + 1e-6
+            row.lerp_(squares.mean(1, keepdim=True), count**-0.8)
+            column.lerp_(squares.mean(0), count**-0.8)
+            change = weight.grad * (row * column / row.mean()).rsqrt().view_as(weight)
+            size = weight.square().mean().sqrt().clamp(min=1e-3) / change.square().mean().sqrt().clamp(min=1)
+            weight -= change * size * rate
+
+    def make_step(model, wrap):
+        weights, step = list(model.parameters()), wrap(update)
+        rows, columns = [w.new_zeros(len(w), 1) for w in weights], [w.new_zeros(w[0].numel()) for w in weights]
+        count = weights[0].new_zeros(())
+        return lambda loss, i: loss.backward() or step(weights, rows, columns, count, 0.02 * 0.9**i)
 
     follow_eager(kernel_target, make_step)
 

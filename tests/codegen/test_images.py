@@ -67,6 +67,14 @@ def test_the_caller_sees_eagers_values_and_strides(kernel_target, name):
         same_state(model, reference, name, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize(("channels", "side"), [(1, 8), (4, 5)])
+def test_a_dimension_of_size_one_keeps_eagers_stride(kernel_target, channels, side):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, channels, 3)).to(kernel_target.device)
+    x = torch.randn(2, 3, side, side, device=kernel_target.device)
+    with torch.no_grad():
+        assert kernel_target.compile(lambda x: model(x).tanh())(x).stride() == model(x).tanh().stride()
+
+
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
 def test_nothing_is_copied_between_convolutions_norms_and_pooling(cuda_target, order):
     def block(inputs):
@@ -148,7 +156,8 @@ def test_dropout_saves_a_bit_for_each_element_of_eagers_mask(kernel_target, shap
 
 ODD_DATA = {
     "a large mean": lambda x: x + 1e4,
-    "an outlier that is sampled": lambda x: x.index_fill(0, torch.tensor([len(x) // 10], device=x.device), 1e6),
+    "an outlier that is sampled": lambda x: x.index_fill(0, torch.tensor([len(x) * 487 // 1009], device=x.device), 1e6),
+    "a period": lambda x: (torch.arange(len(x), device=x.device) % 300 == 0)[:, None] * 0.7 + x / 1e4,
     "a step": lambda x: x + 1e3 * (torch.arange(len(x), device=x.device) > len(x) // 3)[:, None],
     "one value": lambda x: torch.full_like(x, 0.1),
     "infinities": lambda x: x.index_fill(1, torch.tensor([1], device=x.device), INF),

@@ -175,11 +175,10 @@ def test_recomputing_lowers_what_is_held(kernel_target, runners, how):
     def held(**settings):
         torch.compiler.reset()
         models = twins(kernel_target, depth=12, **settings)
-        for _ in range(2):
-            x = torch.randn(64, 16, device=kernel_target.device)
-            for model in models:
-                model(x).backward()
-            same_grads(*models)
+        x = torch.randn(256, 16, device=kernel_target.device)
+        for model in models:
+            model(x).backward()
+        same_grads(*models)
         scratch_bytes = max(needs(runner)["scratch"] for runner in runners.values())
         # torch's budget is for what is saved. It may then recompute every layer before the first gradient.
         return saved_bytes(runners["forward"]) + scratch_bytes * (how == "checkpoint")
