@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from fxpasses.graphs import nodes
 from fxpasses.graphs.editing import NodeBuilder, calls, replace
@@ -15,16 +15,16 @@ from fxpasses.ops.cuts import CutSet
 def scatter_into_sums(gm: fx.GraphModule, cuts: CutSet) -> None:
     """The graph must be as functionalization left it."""
     for node in calls(gm.graph):
-        if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
+        terms = node.all_input_nodes
+        if node.target is not aten.add.Tensor or node.kwargs or len(terms) != 2 or nodes.is_named(node, cuts):
             continue
-        for rows, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
-            if _scatters_into_zeros(rows) and not any(nodes.is_named(each, cuts) for each in (node, rows)):
-                if all(
-                    hasattr(value(x), "stride") and nodes.same_strides(value(x), value(node)) for x in (rows, other)
-                ):
-                    replace(node, NodeBuilder(node).add(rows.target, (other, *rows.args[1:]), {}, value(node)))  # type: ignore[arg-type]
-                    gm.graph.erase_node(rows)
-                    break
+        rows: Any = next(filter(_scatters_into_zeros, terms), None)
+        if rows is None or nodes.is_named(rows, cuts):
+            continue
+        other = terms[terms[0] is rows]
+        if all(isinstance(fake, Tensor) and nodes.same_strides(fake, value(node)) for fake in value(terms)):
+            replace(node, NodeBuilder(node).add(rows.target, (other, *rows.args[1:]), {}, value(node)))
+            gm.graph.erase_node(rows)
 
 
 def _scatters_into_zeros(node: fx.Node) -> bool:
