@@ -19,8 +19,8 @@ from fxpasses.compat.eager_rules import common_dtype
 from fxpasses.compat.operators import OpOverload, has_out_argument
 from fxpasses.ops.names import every_overload
 
-_AS_NAMED = """abs acos asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1 floor frac lgamma
-log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc zero""".split()
+_AS_NAMED = """abs acos asin atan ceil clamp_max clamp_min clone copy cos cosh erf erfc exp expm1 floor frac lgamma
+log log10 log1p log2 max neg reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc zero""".split()
 
 
 def _varies(number: Any) -> bool:

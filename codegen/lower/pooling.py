@@ -20,6 +20,7 @@ from fxpasses.codegen.ir.values import TRUE, Value, apply, below, cast, const, i
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.reductions import accumulator
 from fxpasses.codegen.lower.rules import aten, number, rule
+from fxpasses.ops.facts import per_dimension
 
 _MAX_UNROLL = 16
 
@@ -39,11 +40,6 @@ class _Window:
     dilation: int = 1
 
 
-def _each(value: Any, rank: int) -> list[int]:
-    values = list(value) if isinstance(value, Sequence) else [value]
-    return values * rank if len(values) == 1 else values
-
-
 def _sliding(
     x: View, pooled: View, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any = 1
 ) -> list[_Window]:
@@ -52,7 +48,7 @@ def _sliding(
         start, end = (lambda o: o * step - pad), (lambda o: o * step - pad + reach)
         return _Window(inputs, outputs, start, end, length, lambda i: (i + pad) // step, -(-reach // step), pad, gap)
 
-    settings = (_each(value, rank) for value in (kernel, stride or kernel, padding, dilation))
+    settings = (per_dimension(value, rank) for value in (kernel, stride or kernel, padding, dilation))
     return list(map(window, x.sizes[-rank:], pooled.sizes[-rank:], *settings))
 
 

@@ -18,7 +18,7 @@ from fxpasses.graphs import nodes
 from fxpasses.graphs.editing import NodeBuilder
 from fxpasses.graphs.nodes import aten, value
 from fxpasses.ops.cuts import CutSet
-from fxpasses.ops.facts import OpCall
+from fxpasses.ops.facts import OpCall, per_dimension
 
 # Kernels read it as they do half-precision floats, eight to a thread. Bytes would be laid out otherwise than those.
 _WORD, _BITS = torch.int16, 16
@@ -96,12 +96,8 @@ def _within_windows(pool: fx.Node) -> _Form | None:
     """Each index is counted from its own window, and not from the image's corner."""
     rank, named = _POOLS[pool.target], OpCall(pool.target, pool.args, pool.kwargs).by_name()  # type: ignore[arg-type]
     image, indices = value(named["self"]).shape[-rank:], value(pool)[1]
-
-    def each(setting: Any) -> list[Any]:
-        return [*setting] * (rank // len(setting)) if isinstance(setting, list | tuple) else [setting] * rank
-
-    lengths, gaps = each(named["kernel_size"]), each(named["dilation"])
-    steps = each(named["stride"] or lengths)
+    lengths, gaps = per_dimension(named["kernel_size"], rank), per_dimension(named["dilation"], rank)
+    steps = per_dimension(named["stride"] or lengths, rank)
     if not all(type(number) is int for number in (*image, *lengths, *gaps, *steps)):
         return None
     strides = [math.prod(image[dim + 1 :]) for dim in range(rank)]

@@ -24,7 +24,6 @@ from fxpasses.ops.tables import REARRANGING
 SAVED_AS = "fxpasses_saved_as"
 _MOST_EXPANDING_OPS = 128
 _WORDS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
 
 
@@ -95,7 +94,8 @@ def _saved_sources(node: fx.Node, saved: Set[fx.Node], cuts: CutSet) -> set[fx.N
         each = stack.pop()
         if not isinstance(fake := value(each), Tensor) or not nodes.equal([fake.numel()], [value(node).numel()]):
             return None
-        is_elementwise = each.target in (*nodes.CASTS, *_RESHAPES) or Tag.pointwise in getattr(each.target, "tags", ())
+        tags = getattr(each.target, "tags", ())
+        is_elementwise = each.target in (*nodes.CASTS, *nodes.RESHAPES) or Tag.pointwise in tags
         if each in saved and each.op != "placeholder":
             sources.add(each)
         elif is_elementwise and nodes.is_pure(each, cuts) and "recompute" not in each.meta:

@@ -31,6 +31,7 @@ REBUILT_OUTPUTS = "fxpasses_rebuilt_outputs"
 # In the meta of a higher-order op that has a rule: that it will be lowered, or else why not.
 GENERATED, NOT_GENERATED = "generated", "not_generated"
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+RESHAPES = (aten.view.default, aten._unsafe_view.default)
 FUNCTIONALIZED = (auto_functionalized, auto_functionalized_v2)
 
 

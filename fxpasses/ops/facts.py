@@ -109,6 +109,12 @@ def only_allocates(target: Any) -> bool:
     return isinstance(target, OpOverload) and op_facts(target).only_allocates
 
 
+def per_dimension(setting: Any, rank: int) -> list[Any]:
+    """A window's size, stride or padding, where one number may stand for every dimension."""
+    values = list(setting) if isinstance(setting, Sequence) else [setting]
+    return values * rank if len(values) == 1 else values
+
+
 class OpCall:
     """One call of an overload. Its arguments may be tensors, or whatever stands for them in the caller's stage."""
 

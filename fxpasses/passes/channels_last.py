@@ -25,7 +25,6 @@ from fxpasses.passes.dead_code import remove_dead_code
 DEVICES = ("cuda",)
 _IMAGES: dict[Any, int] = {aten.convolution.default: 2, aten.convolution_backward.default: 3}  # among its arguments
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _FEWEST = 2  # one convolution alone has its result transposed either way
 _PLACEMENT = ("partitioner_tag", "recompute", "ac_graph_id")  # of a joint graph's node: its pass, and its checkpoint
 
@@ -91,7 +90,7 @@ def _builder(anchor: fx.Node, origin: fx.Node) -> NodeBuilder:
 
 
 def _view_the_twin(node: fx.Node, args: Any, kwargs: Any, twins: dict[fx.Node, fx.Node]) -> None:
-    if node.target is aten.view.dtype or (node.target in _RESHAPES and not _can_view(value(args[0]), value(node))):
+    if node.target is aten.view.dtype or (node.target in nodes.RESHAPES and not _can_view(value(args[0]), value(node))):
         return
     twins[node] = _builder(node, node).call(node.target, *args, **kwargs)  # type: ignore[arg-type]
 
