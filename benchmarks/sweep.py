@@ -34,34 +34,17 @@ from benchmarks import families
 from benchmarks.attention_variants import VARIANTS, variant
 from benchmarks.families import FAMILIES
 from benchmarks.formats import FORMATS
-from fxpasses import DeviceBackend, Target
 from fxpasses.cache.store import DiskStore
 from fxpasses.codegen.lower import decompositions
 from fxpasses.compiler.context import CompileContext
 from fxpasses.compiler.generation import PlanGenerator
-from fxpasses.devices import Binary, KernelTask, Source, Variant, compile_binary
+from fxpasses.devices import Binary, Source, Variant
+from fxpasses.devices.offline import CARDS, OfflineBackend
 from fxpasses.frontend import AtenGraph, trace
 from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.options import Options
 from fxpasses.partition import apply_partition_pass
 from fxpasses.passes import BEFORE_TRACING, ON_JOINT_GRAPH, run_passes, simplify
-
-
-@dataclass(frozen=True)
-class Card:
-    arch: int
-    processors: int
-    shared_memory: int
-
-
-CARDS = {
-    "A100": Card(80, 108, 166_912),
-    "A10": Card(86, 72, 101_376),
-    "L4": Card(89, 58, 101_376),
-    "H100": Card(90, 132, 232_448),
-    "B200": Card(100, 148, 232_448),
-    "RTX5090": Card(120, 170, 101_376),
-}
 
 
 @dataclass(frozen=True)
@@ -89,29 +72,12 @@ _WEIGHT_ROWS = (1, 8, 16, 24, 32, 48, 64, 128, 4096)
 _MOST_DECODED, _CACHE_LENGTH, _LONGEST = 200, 128, 512
 
 
-class Offline(DeviceBackend):
-    """Compiles for a card that is not there. A loaded kernel is just its binary, and a launch does nothing."""
-
+class Offline(OfflineBackend):
     _one_at_a_time = threading.Lock()  # the sweep's processes fill the cores already
-
-    def __init__(self, name: str, card: Card, tf32: bool = False) -> None:
-        self.name, self.config, self.tf32 = name, card, tf32
-
-    def target(self, device: torch.device) -> Target:
-        card = self.config
-        traits = {"dependent_launch": card.arch >= 90, "scalar_reciprocal": True, "tf32": self.tf32}
-        traits |= {"fp8": card.arch >= 89, "ptx": True}
-        return Target(device.type, self.name, card.processors, card.shared_memory, **traits)
 
     def compile(self, source: Source, variant: Variant, device: torch.device) -> Binary:
         with self._one_at_a_time:
-            return compile_binary(source, variant, ("cuda", self.config.arch, 32))
-
-    def load(self, binary: Binary, device: torch.device) -> Binary:
-        return binary
-
-    def launch(self, task: KernelTask, stream: Any) -> None:
-        pass
+            return super().compile(source, variant, device)
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import importlib.metadata
 import sys
 from typing import TYPE_CHECKING, Any
 
+from fxpasses.compat.backend_registry import register_with_dynamo
 from fxpasses.compat.old_pickles import MovedModules
 from fxpasses.diagnostics import notices
 
@@ -94,19 +94,6 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
-def _register_backend() -> None:
-    """Makes `backend="fxpasses"` work from a source tree, which has no entry point."""
-    if importlib.metadata.entry_points(group="torch_dynamo_backends", name=__name__):
-        return
-    if "torch" not in sys.modules and _is_command_line():
-        return  # it calls the backend directly, and must answer --help without importing torch
-    from fxpasses.compat.dynamo_backends import list_backends
-    from fxpasses.compat.dynamo_backends import register_backend as register
-
-    if __name__ not in list_backends():
-        register(_lazy_backend, __name__)
-
-
 def _lazy_backend(*args: Any, **kwargs: Any) -> Any:
     """Stands in for the real one, whose import can wait."""
     from fxpasses.backend import backend
@@ -114,11 +101,6 @@ def _lazy_backend(*args: Any, **kwargs: Any) -> Any:
     return backend(*args, **kwargs)
 
 
-def _is_command_line() -> bool:
-    """While `python -m` imports its module's package, sys.argv has "-m" in the place of the module's name."""
-    return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] in (__name__, f"-m{__name__}")
-
-
 _lazy_backend.reset = notices.forget  # type: ignore[attr-defined]
-_register_backend()
+register_with_dynamo(__name__, _lazy_backend)
 sys.meta_path.append(MovedModules())

@@ -22,7 +22,7 @@ CODEGEN_BASE = {"executable", "codegen.ir"}
 MAY_IMPORT = {
     "cache": set(),
     "graphs": set(),
-    "viz": set(),
+    "viz": {"cache.files"},
     "executable": set(),
     "frontend": {"graphs", "cache", "executable.definition"},
     "passes": {"graphs", "codegen.ir", "codegen.lower", "executable.target"},  # masks are proved on the kernel IR

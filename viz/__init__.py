@@ -9,8 +9,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fxpasses.cache.files import replacing
 from fxpasses.viz import dot, layout, page
-from fxpasses.viz.files import write_atomically
 from fxpasses.viz.graphs import DiagramError, read_graphs
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ def render(x: object, path: str | os.PathLike[str], *, detail: str | None = None
         content = page.page(graphs, scene).encode()
     else:
         content = layout.draw(graphs, scene, suffix[1:])
-    write_atomically(path, content)
+    with replacing(path) as file:
+        file.write(content)
     return path
 
 

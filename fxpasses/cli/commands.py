@@ -202,7 +202,6 @@ def _load_file(path: str) -> ModelCall:
 def _load_function(target: str) -> ModelCall:
     import torch
 
-    fxpasses._register_backend()  # the user's module may name it
     module, _, name = target.rpartition(":")
     function = getattr(_import(module), name, None)
     if not callable(function):

@@ -1,7 +1,7 @@
-"""What Dynamo guards on, and what it does not.
+"""A guard that Dynamo lacks.
 
-Needs: install_guard, and torch's test of whether tensors overlap.
-Why: Dynamo guards neither on forward-mode differentiation nor on inputs that overlap.
+Needs: install_guard.
+Why: Dynamo does not guard on forward-mode differentiation.
 Versions: torch 2.11 to 2.16.
 Probe: The import, and each use inside `private_apis_for`.
 On failure: A VersionError.
@@ -9,21 +9,12 @@ On failure: A VersionError.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-import torch
-
 from fxpasses.compat.probing import private_apis_for
 from fxpasses.compat.tensor_internals import in_dual_level
 
 with private_apis_for("tracing"):
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import GlobalStateSource
-
-
-def overlapping(tensors: list[torch.Tensor]) -> Iterable[int]:
-    """The positions of those tensors of one storage that may share an element with another, as tracing judges it."""
-    return torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False)
 
 
 def guard_dual_level() -> bool:

@@ -10,7 +10,6 @@ On failure: It warns once, and takes the public way, which is slower.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -18,10 +17,9 @@ from fxpasses.compat.quick_calls import guards, works_on_a_sample
 from fxpasses.compat.tensor_internals import set_flags
 
 
-def _quick_likeness_test(tensor: torch.Tensor) -> Callable[[Any], bool]:
-    return guards.TensorGuards(
-        tensor, dynamic_dims_sizes=[list(tensor.shape)], dynamic_dims_strides=[list(tensor.stride())]
-    ).check
+def _quick_likeness_test(*tensors: torch.Tensor) -> Callable[..., bool]:
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def _likeness_works(sample: torch.Tensor) -> bool:
@@ -33,6 +31,6 @@ def _likeness_works(sample: torch.Tensor) -> bool:
 _HAS_LIKENESS = works_on_a_sample(_likeness_works, "comparing layouts in one call")
 
 
-def likeness_test(tensor: torch.Tensor) -> Callable[[Any], bool]:
-    """True only of values with this tensor's type, dtype, device, flags, sizes and strides. It does not hold it."""
-    return _quick_likeness_test(tensor) if _HAS_LIKENESS else lambda value: False
+def likeness_test(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """True only of values with these tensors' types, dtypes, devices, flags, sizes and strides. It holds none."""
+    return _quick_likeness_test(*tensors) if _HAS_LIKENESS else lambda *values: False

@@ -1,6 +1,6 @@
 """What a tensor is made of, beyond its public attributes.
 
-Needs: Storages' identities, the lazy flags, the version counter, and the marks of wrappers and zero tensors.
+Needs: Storages' identities and overlaps, the lazy flags, the version counter, and wrappers' and zero tensors' marks.
 Why: Kernels read raw memory, so whatever stands between that and a tensor's values must be known.
 Versions: torch 2.11 to 2.16.
 Probe: The import, and each use inside `private_apis_for`.
@@ -9,6 +9,7 @@ On failure: A VersionError.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,6 +28,11 @@ with private_apis_for("looking inside tensors"):
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, for as long as one of them lives. A sparse tensor equals only itself."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def overlapping(tensors: list[torch.Tensor]) -> Iterable[int]:
+    """The positions of those tensors of one storage that may share an element with another, as tracing judges it."""
+    return torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

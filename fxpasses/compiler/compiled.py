@@ -36,11 +36,9 @@ class CompiledGraph(Runner):
 
     def start(self, context: CompileContext, cuts: CutSet) -> None:
         executable = self.executable
-        rules = executable.whole.conditions if executable.whole else ()
-        conditions = [entry.capture_if for entry in cuts.entries if entry.capture_if and entry.name in rules]
-        distinct = tuple(it for i, it in enumerate(conditions) if it not in conditions[:i])
+        conditions = cuts.conditions(executable.whole.conditions if executable.whole else ())
         source = Retuner(executable, self.programs, context) if self.programs else None
-        super().__init__(executable, context.kernels, context.options.for_running(distinct), source)
+        super().__init__(executable, context.kernels, context.options.for_running(conditions), source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """torch pickles its own entry for a trace. The Executables go beside that in their serial form."""

@@ -11,14 +11,12 @@ from fxpasses.cache.digests import digest
 from fxpasses.cache.store import DiskStore, open_store
 from fxpasses.codegen.lower import user_decompositions
 from fxpasses.codegen.templates import Heuristics, LookupTable
-from fxpasses.devices import DeviceBackend, InterpreterBackend, backend_for
+from fxpasses.devices import INTERPRETER, DeviceBackend, backend_under
 from fxpasses.errors import OptionError
 from fxpasses.executable.target import Target
 from fxpasses.ops.cuts import CutSet
 from fxpasses.options import Options
 from fxpasses.runtime.kernels import KernelCache
-
-_INTERPRETER = InterpreterBackend()
 
 
 @dataclass(frozen=True)
@@ -33,15 +31,15 @@ class CompileContext:
     heuristics: Heuristics = field(default_factory=Heuristics)
 
     @classmethod
-    def of(cls, device: torch.device, options: Options, watched: bool) -> CompileContext:
+    def of(
+        cls, device: torch.device, options: Options, watched: bool, backend: DeviceBackend | None = None
+    ) -> CompileContext:
         """If someone is watching, a device that runs ATen still gets kernels, to show what a GPU would run."""
-        if options.interpret and device.type not in ("cpu", "meta"):
-            raise OptionError(f"interpret=True needs CPU tensors, and these are on {device}. Move them, or drop it.")
-        backend = _INTERPRETER if options.interpret and device.type == "cpu" else backend_for(device)
+        backend = backend or backend_under(device, options.interpret)
         target = backend.target(device)
         if options.autotune and target is not None and type(backend).seconds is DeviceBackend.seconds:
             raise OptionError(f"{type(backend).__name__} cannot time kernels, for it has no `seconds`. Drop autotune.")
-        shown = _INTERPRETER.target(device) if watched else None
+        shown = INTERPRETER.target(device) if watched else None
         table = LookupTable(options.lookup_table) if options.lookup_table else None
         return cls(
             device,

@@ -21,6 +21,7 @@ from fxpasses.compat.symbolic_sizes import size_hint
 from fxpasses.compiler.cliffs import warn_of_unfused_ops
 from fxpasses.compiler.compiled import CompiledGraph
 from fxpasses.compiler.context import CompileContext
+from fxpasses.devices import DeviceBackend
 from fxpasses.diagnostics.counters import COUNTERS
 from fxpasses.executable.definition import Executable
 from fxpasses.executable.kernels import Binary
@@ -45,18 +46,33 @@ Observer = Callable[["GraphRecord"], None]
 class Compiler:
     """Compiles the ATen graphs that come of one Dynamo graph."""
 
-    def __init__(self, options: Options, observer: Observer | None) -> None:
+    def __init__(self, options: Options, observer: Observer | None, backend: DeviceBackend | None = None) -> None:
+        """`backend` stands in for the device's own."""
         self.options, self.observer, self.cuts = options, observer, resolve_cuts(options.split_ops)
+        self.backend = backend
         self.is_watched = observer is not None or options.dump_dir is not None
         self.after_passes: list[tuple[str, str]] | None = [] if options.dump_dir else None
         self.trace_key: str | None = None
         self.started = time.perf_counter()
 
+    def context(self, device: torch.device) -> CompileContext:
+        return CompileContext.of(device, self.options, self.is_watched, self.backend)
+
     def compile(self, gm: fx.GraphModule, inputs: Sequence[Any], device: torch.device) -> Callable[..., Any]:
-        context = CompileContext.of(device, self.options, self.is_watched)
+        context = self.context(device)
         key = self.trace_key = context.trace_key(self.cuts)
         if key and self.is_watched and (sizes := [size_hint(x) for x in inputs if isinstance(x, torch.SymInt)]):
             key = digest(key, sizes)  # a report is of this call's range, and a stored trace may have been of another
+        cache = GraphCache(context.store, key, self.on_load) if context.store and key else None
+        return self.trace(gm, inputs, self.compile_graph, cache)
+
+    def trace(
+        self,
+        gm: fx.GraphModule,
+        inputs: Sequence[Any],
+        compile_graph: Callable[[AtenGraph], CompiledGraph],
+        cache: GraphCache | None = None,
+    ) -> Callable[..., Any]:
         return trace(
             gm,
             inputs,
@@ -64,8 +80,8 @@ class Compiler:
             decompositions=decompositions(),
             prepare=partial(passes.run_passes, passes.BEFORE_TRACING, cuts=self.cuts, log=self.after_passes),
             prepare_joint=partial(passes.run_passes, passes.ON_JOINT_GRAPH, cuts=self.cuts, log=self.after_passes),
-            compile_graph=self.compile_graph,
-            cache=GraphCache(context.store, key, self.on_load) if context.store and key else None,
+            compile_graph=compile_graph,
+            cache=cache,
             eager_backward=self.observer is not None,
         )
 
@@ -81,7 +97,7 @@ class Compiler:
         seconds = {} if graph.kind == "backward" else {"trace": time.perf_counter() - self.started}
         with _timed(seconds, "simplify"):
             passes.simplify(graph.gm, self.cuts, self.after_passes)
-        context = CompileContext.of(main_device(graph.gm.graph), self.options, self.is_watched)
+        context = self.context(main_device(graph.gm.graph))
         with _timed(seconds, "partition"):
             split: Any = apply_partition_pass(graph.gm, self.cuts)
         with _timed(seconds, "generate"):
@@ -113,7 +129,7 @@ class Compiler:
 
     def on_load(self, compiled: CompiledGraph) -> None:
         seconds = {"load": time.perf_counter() - self.started}
-        context = CompileContext.of(compiled.executable.device, self.options, self.is_watched)
+        context = self.context(compiled.executable.device)
         self._start(compiled, context, seconds, from_cache=True)
 
     def _start(

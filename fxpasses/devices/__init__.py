@@ -11,7 +11,7 @@ from fxpasses.devices.base import BrokenCapture, DeviceBackend, Graph, KernelTas
 from fxpasses.devices.building import compile_binary, interpreted
 from fxpasses.devices.cpu import CpuBackend, InterpreterBackend
 from fxpasses.devices.cuda import CudaBackend
-from fxpasses.errors import DeviceError
+from fxpasses.errors import DeviceError, OptionError
 from fxpasses.executable.kernels import Binary, Source, Variant
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
 ]
 
 ENTRY_POINT_GROUP = "fxpasses.devices"
+INTERPRETER = InterpreterBackend()
 
 _BACKENDS: dict[str, DeviceBackend] = {"cpu": CpuBackend(), "cuda": CudaBackend(), "meta": DeviceBackend()}
 
@@ -59,6 +60,13 @@ def backend_for(device: torch.device) -> DeviceBackend:
         f"fxpasses has no backend for the device type {device.type!r}. Register one with "
         f"fxpasses.register_device({device.type!r}, backend), or an entry point in the group {ENTRY_POINT_GROUP!r}."
     )
+
+
+def backend_under(device: torch.device, interpret: bool) -> DeviceBackend:
+    """The same, with the option `interpret`."""
+    if interpret and device.type not in ("cpu", "meta"):
+        raise OptionError(f"interpret=True needs CPU tensors, and these are on {device}. Move them, or drop it.")
+    return INTERPRETER if interpret and device.type == "cpu" else backend_for(device)
 
 
 def _from_entry_point(entry: importlib.metadata.EntryPoint) -> DeviceBackend:

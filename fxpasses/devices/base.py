@@ -67,6 +67,10 @@ class DeviceBackend:
         """The properties that kernels are generated for, or None to run partitions with ATen."""
         return None
 
+    def binary_family(self, device: torch.device) -> str | None:
+        """A name for the devices that can run each other's saved files. With None, their targets must be equal."""
+        return None
+
     # Kernels
 
     def candidates(self, template: str, problem: Any, target: Target) -> Iterable[Mapping[str, int]] | None:

@@ -23,6 +23,13 @@ from fxpasses.executable.kernels import Binary, Source, Variant
 from fxpasses.executable.target import Target
 
 
+def cuda_target(
+    device_type: str, name: str, arch: int, processors: int, shared_memory: int, cache_bytes: int, tf32: bool
+) -> Target:
+    traits = {"dependent_launch": arch >= 90, "fp8": arch >= 89, "tf32": tf32, "scalar_reciprocal": True, "ptx": True}
+    return Target(device_type, name, processors, shared_memory, cache_bytes, **traits)
+
+
 class CudaBackend(DeviceBackend):
     records_graphs = True
 
@@ -37,8 +44,11 @@ class CudaBackend(DeviceBackend):
             )
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         sizes = card.multi_processor_count, card.shared_memory_per_block_optin, card.L2_cache_size
-        traits = {"dependent_launch": card.major >= 9, "fp8": (card.major, card.minor) >= (8, 9), "tf32": tf32}
-        return Target("cuda", card.name, *sizes, scalar_reciprocal=True, ptx=True, **traits)
+        return cuda_target("cuda", card.name, 10 * card.major + card.minor, *sizes, tf32)
+
+    def binary_family(self, device: torch.device) -> str:
+        card: Any = torch.cuda.get_device_properties(device)
+        return f"sm_{card.major}{card.minor}"
 
     def compile(self, source: Source, variant: Variant, device: torch.device) -> Binary:
         card: Any = torch.cuda.get_device_properties(device)

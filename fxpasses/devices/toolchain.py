@@ -24,12 +24,15 @@ _PLAIN = (int, float, str, bytes, Enum, PurePath, torch.dtype, torch.device)
 def toolchain_key(backend: DeviceBackend, device: torch.device, target: Target | None) -> str:
     versions = torch.__version__, version_of("triton"), source_digest()
     kind: type = type(backend)
-    config = _values_of(backend.config, f"{kind.__name__}.config")
-    return digest(versions, device.type, target, _code_of(kind), config)
+    return digest(versions, device.type, target, code_of(kind), settings_of(backend))
+
+
+def settings_of(backend: DeviceBackend) -> Any:
+    return _values_of(backend.config, f"{type(backend).__name__}.config")
 
 
 @cache
-def _code_of(backend: type) -> str:
+def code_of(backend: type) -> str:
     """A backend's name, and the text of the files that define it."""
     parts: list[Any] = []
     for cls in backend.__mro__[:-1]:

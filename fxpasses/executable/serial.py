@@ -11,6 +11,7 @@ import io
 import json
 import struct
 import zipfile
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -59,13 +60,14 @@ def to_bytes(data: Any) -> bytes:
     return file.getvalue()
 
 
-def from_bytes(data: bytes, expected: type[T]) -> T:
+def from_bytes(data: bytes, expected: type[T], devices: Mapping[str, torch.device] | None = None) -> T:
+    """`devices` gives others in the place of those that were stored."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             document = json.loads(archive.read(_DOCUMENT))
             if document["version"] != VERSION:
                 raise ValueError(f"it has version {document['version']!r}, and this release reads version {VERSION}")
-            decoder = _Decoder(archive)
+            decoder = _Decoder(archive, devices or {})
             for name, *fields in document["records"]:
                 decoder.records.append(_RECORDS[name](*map(decoder.decode, fields)))
             found = decoder.decode(document["top"])
@@ -130,8 +132,8 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self.archive = archive
+    def __init__(self, archive: zipfile.ZipFile, devices: Mapping[str, torch.device]) -> None:
+        self.archive, self.devices = archive, devices
         self.records: list[Any] = []
 
     def decode(self, data: Any) -> Any:
@@ -152,7 +154,7 @@ class _Decoder:
             case "bytes":
                 return self.archive.read(str(content))
             case "device":
-                return torch.device(content)
+                return self.devices.get(content) or torch.device(content)
             case "torch" if isinstance(constant := vars(torch).get(content), TORCH_CONSTANTS):
                 return constant
             case "tensor":

@@ -6,7 +6,6 @@ of their common base, at the offsets that they had. Dynamo guards on neither.
 
 from __future__ import annotations
 
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
@@ -14,16 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxpasses.compat.dynamo_guards import overlapping
 from fxpasses.compat.fake_tensors import FakeTensor
 from fxpasses.compat.tensor_internals import base_of, is_transformed, storage_address
 from fxpasses.diagnostics.notices import runs_eagerly
 from fxpasses.graphs.sources import first_line
-from fxpasses.graphs.views import extent
-
-Check = Callable[[Sequence[Any]], bool]
-
-_REMEMBERED = 64  # sets of addresses that were found apart: an allocator hands out the same few again and again
+from fxpasses.ops.spans import Check, apartness
 
 
 def guarded(
@@ -42,7 +36,7 @@ def guarded(
     if not written or len(fakes) < 2:
         return compiled
     numbers = [i for i, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]  # all symbolic sizes and strides
-    are_apart = _apartness(fakes, numbers, written, groups)
+    are_apart = apartness(fakes, numbers, written, groups)
     merged = [_placement(group, inputs, fakes) for group in groups]
     first, line = min(fakes), first_line(gm.graph.nodes)
 
@@ -82,50 +76,3 @@ def _placement(group: Set[int], inputs: Sequence[Any], fakes: Mapping[int, Tenso
     symbolic = {i: {k for k, n in enumerate(place(fakes[i])) if isinstance(n, torch.SymInt)} for i in group}
     traced = fixed_places(inputs)
     return lambda args: len({storage_address(args[i]) for i in group}) == 1 and fixed_places(args) == traced
-
-
-def _apartness(fakes: Mapping[int, Tensor], numbers: Sequence[int], written: Set[int], merged: list[set[int]]) -> Check:
-    """Checks that no written input meets another. Addresses decide, since two storages can wrap the same memory."""
-    pick, address = operator.itemgetter(*fakes), Tensor.data_ptr
-    extents = {i: _bytes_of(x) for i, x in fakes.items() if all(type(n) is int for n in (*x.shape, *x.stride()))}
-    known: set[tuple[int, ...]] = set()
-
-    def collide(run: list[int], args: Sequence[Any]) -> bool:
-        if written.isdisjoint(run) or any(group.issuperset(run) for group in merged):
-            return False
-        tensors = [args[i] for i in run]
-        if len({(storage_address(x), x.dtype) for x in tensors}) > 1:
-            return True
-        return any(run[k] in written for k in overlapping(tensors))  # slices of a cache may interleave
-
-    def are_apart(args: Sequence[Any]) -> bool:
-        places = (*map(address, pick(args)), *map(args.__getitem__, numbers))
-        if places in known:
-            return True
-        # An input with no address is empty, or has no memory at all.
-        spans = [(start, start + (extents.get(i) or _bytes_of(args[i])), i) for start, i in zip(places, fakes) if start]
-        if any(collide(run, args) for run in _runs(spans)):
-            return False
-        if len(known) >= _REMEMBERED:
-            known.clear()
-        known.add(places)
-        return True
-
-    return are_apart
-
-
-def _runs(spans: list[tuple[int, int, int]]) -> list[list[int]]:
-    """The groups of two or more inputs that are linked by spans of memory that meet."""
-    runs: list[list[int]] = []
-    end = 0
-    for start, stop, i in sorted(spans):
-        if start < end:
-            runs[-1].append(i)
-        else:
-            runs.append([i])
-        end = max(end, stop)
-    return [run for run in runs if len(run) > 1]
-
-
-def _bytes_of(tensor: Tensor) -> int:
-    return extent(tensor.shape, tensor.stride()) * tensor.itemsize

@@ -13,6 +13,7 @@ from torch import fx
 from fxpasses.compat.eager_rules import is_dense
 from fxpasses.graphs.editing import NodeBuilder
 from fxpasses.graphs.nodes import aten, equal, value
+from fxpasses.ops.spans import extent
 
 
 def strided_view(build: NodeBuilder, base: fx.Node, size: Sequence[Any], stride: Sequence[Any], start: Any) -> fx.Node:
@@ -32,8 +33,3 @@ def clone_with_strides(build: NodeBuilder, base: fx.Node) -> fx.Node:
     span = build.call(aten.as_strided.default, base, [build.size(extent(fake.shape, fake.stride()))], [1])
     size, stride = ([build.size(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
     return build.call(aten.as_strided.default, build.call(aten.clone.default, span), size, stride)
-
-
-def extent(size: Sequence[Any], stride: Sequence[Any]) -> Any:
-    """How many elements of storage lie from a view's first to its last."""
-    return 1 + sum((length - 1) * step for length, step in zip(size, stride))

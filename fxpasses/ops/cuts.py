@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -104,6 +104,11 @@ class CutSet:
     def names(self, op: object) -> bool:
         """Whether this overload is named."""
         return op in self.overloads
+
+    def conditions(self, rules: Collection[str]) -> tuple[Callable[[], Any], ...]:
+        """The distinct `capture_if` of the rules of these names."""
+        found = [entry.capture_if for entry in self.entries if entry.capture_if and entry.name in rules]
+        return tuple(it for i, it in enumerate(found) if it not in found[:i])
 
     @property
     def key(self) -> str | None:
