@@ -19,9 +19,12 @@ if TYPE_CHECKING:
     from fxpasses.diagnostics.counters import stats
     from fxpasses.errors import (
         CompileError,
+        FormatError,
         FxpassesError,
         FxpassesWarning,
+        InputError,
         LookupTableError,
+        NotStorable,
         OpNameError,
         OptionError,
         VerificationError,
@@ -30,14 +33,22 @@ if TYPE_CHECKING:
     from fxpasses.executable.target import Target
     from fxpasses.partition import Plan, Rule, apply_partition_pass
     from fxpasses.runtime.warming import warm_up
+    from fxpasses.standalone.compiling import compile
+    from fxpasses.standalone.loading import load
+    from fxpasses.standalone.model import CompiledModel
+    from fxpasses.standalone.saving import save
     from fxpasses.viz import render, to_dot
 
 __all__ = [
     "CompileError",
+    "CompiledModel",
     "DeviceBackend",
+    "FormatError",
     "FxpassesError",
     "FxpassesWarning",
+    "InputError",
     "LookupTableError",
+    "NotStorable",
     "OpNameError",
     "OptionError",
     "Plan",
@@ -47,12 +58,15 @@ __all__ = [
     "VerificationError",
     "VersionError",
     "apply_partition_pass",
+    "compile",
     "explain",
+    "load",
     "override_heuristic",
     "register_decomposition",
     "register_device",
     "register_heuristic",
     "render",
+    "save",
     "stats",
     "to_dot",
     "warm_up",
@@ -68,9 +82,12 @@ _HOMES = {
     "devices": ("DeviceBackend", "register_device"),
     "errors": (
         "CompileError",
+        "FormatError",
         "FxpassesError",
         "FxpassesWarning",
+        "InputError",
         "LookupTableError",
+        "NotStorable",
         "OpNameError",
         "OptionError",
         "VerificationError",
@@ -79,6 +96,10 @@ _HOMES = {
     "partition": ("Plan", "Rule", "apply_partition_pass"),
     "compiler.report": ("Report",),
     "runtime.warming": ("warm_up",),
+    "standalone.compiling": ("compile",),
+    "standalone.loading": ("load",),
+    "standalone.model": ("CompiledModel",),
+    "standalone.saving": ("save",),
     "viz": ("render", "to_dot"),
 }
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from fxpasses.compat.aot_autograd import is_ahead_of_time, is_inside_dynamo
 from fxpasses.compat.dynamo_backends import BackendCompilerFailed, uncompiled
 from fxpasses.compat.dynamo_cache import leaving_no_trace
 from fxpasses.compat.probing import private_apis_for
@@ -35,6 +36,14 @@ class _Backend:
     def __call__(
         self, gm: fx.GraphModule, inputs: Sequence[Any], options: Any = None, mode: str | None = None, name: Any = None
     ) -> Any:
+        if not is_inside_dynamo():
+            from fxpasses.standalone.compiling import compile
+
+            return compile(gm, tuple(inputs), options=options, mode=mode)
+        if is_ahead_of_time():
+            from fxpasses.standalone.torch_hook import SavableFunction
+
+            return SavableFunction.of(gm, inputs, options, mode)
         device = main_device(gm.graph)
         parsed = parse_options(options, mode, backend_for(device).option_defaults)
         warn_of_ignored_settings()

@@ -13,6 +13,10 @@ class OpNameError(FxpassesError, ValueError):
     """An op that was named as a cut is unknown, or cannot be cut."""
 
 
+class InputError(FxpassesError, ValueError):
+    """A program cannot be compiled without Dynamo, or an argument or a weight is not what it was compiled for."""
+
+
 class DeviceError(FxpassesError, RuntimeError):
     """A device has no backend, or its driver refused a call."""
 

@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "graphs": set(),
     "viz": {"cache.files"},
     "executable": set(),
-    "frontend": {"graphs", "cache", "executable.definition"},
+    "frontend": {"graphs", "cache", "executable"},
     "passes": {"graphs", "codegen.ir", "codegen.lower", "executable.target"},  # masks are proved on the kernel IR
     "partition": {"graphs", "viz"},  # a plan draws itself in a notebook
     "codegen": CODEGEN_BASE,
@@ -37,8 +37,9 @@ MAY_IMPORT = {
     "devices": {"executable", "cache"},
     "options": {"runtime.options", "codegen.templates"},
     "compiler": {*"frontend passes partition codegen executable runtime devices cache viz graphs options".split()},
-    "backend": {"compiler", "devices", "options", "partition"},
-    "cli": {"backend", "cache", "viz"},
+    "standalone": {*"compiler frontend graphs partition executable runtime devices cache options".split()},
+    "backend": {"compiler", "devices", "options", "partition", "standalone"},
+    "cli": {"backend", "standalone", "compiler.report", "cache", "viz"},
 }
 LAYERS = ["errors", "diagnostics", "compat", "ops"]  # each of these imports only the earlier ones
 

@@ -1,6 +1,6 @@
 """AOTAutograd, which turns Dynamo's graph into ATen graphs.
 
-Needs: aot_module_simplified, and its settings.
+Needs: aot_module_simplified, its settings and its context, and the class of what `aot_compile` can save.
 Why: The public wrapper hides the settings, and never uses the cache for another backend than Inductor.
 Versions: torch 2.11 to 2.16.
 Probe: The import, and each use inside `private_apis_for`.
@@ -19,10 +19,23 @@ from fxpasses.compat.probing import private_apis_for
 from fxpasses.compat.varying_floats import varying_in_updates
 
 with private_apis_for("tracing"):
+    from torch._dynamo.aot_compile_types import SerializableCallable
     from torch._dynamo.utils import counters
     from torch._functorch import config as aot_config
     from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
     from torch._functorch.aot_autograd import aot_module_simplified
+    from torch._guards import TracingContext
+
+__all__ = ["SerializableCallable"]
+
+
+def is_inside_dynamo() -> bool:
+    return TracingContext.try_get() is not None
+
+
+def is_ahead_of_time() -> bool:
+    """Whether `aot_compile` is the backend's caller. It says so only through the settings that it changes."""
+    return aot_config.bypass_autograd_cache_key and aot_config.force_autograd_cache
 
 
 def run_aot_autograd(
@@ -61,5 +74,4 @@ def run_aot_autograd(
             )
     finally:
         current_entries.reset(token)
-    wrapped.serialize = None  # or `aot_compile` would take it for a function that torch knows how to save
     return wrapped

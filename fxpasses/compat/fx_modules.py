@@ -27,6 +27,14 @@ def is_marked_static(dynamo_input: fx.Node) -> bool:
     return bool(dynamo_input.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
+def mark_static(dynamo_input: fx.Node) -> None:
+    dynamo_input.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+def is_static_tensor(value: object) -> bool:
+    return isinstance(value, torch.nn.Parameter) or bool(getattr(value, "_dynamo_static_input_type", None))
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

@@ -1,7 +1,7 @@
 """Ways into torch that cost microseconds less than the public ones.
 
 Needs: The guards that skip autograd's and autocast's layers, the allocator and the view maker of Dynamo's C module,
-    and the profiler's flag.
+    and the flags of autocast and the profiler.
 Why: A replay pays for each of them once a cut op.
 Versions: torch 2.11 to 2.16.
 Probe: The view maker is tried on a sample, and the allocator is looked up by name.
@@ -25,6 +25,7 @@ with private_apis_for("running compiled graphs"):
     # AOTAutograd has already done autograd's part, so ops skip those layers of the dispatcher.
     below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
     without_autocast = torch._C._DisableAutocast
+    autocast_is_on = torch._C._is_any_autocast_enabled
 
 
 def works_on_a_sample(probe: Callable[[torch.Tensor], object], feature: str) -> bool:

@@ -38,6 +38,7 @@ class CompiledGraph(Runner):
         executable = self.executable
         conditions = cuts.conditions(executable.whole.conditions if executable.whole else ())
         source = Retuner(executable, self.programs, context) if self.programs else None
+        self.kernels = context.kernels
         super().__init__(executable, context.kernels, context.options.for_running(conditions), source)
 
     def __reduce__(self) -> tuple[Any, ...]:

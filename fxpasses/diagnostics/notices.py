@@ -18,6 +18,10 @@ _EAGER = {
         "A compiled function writes to an input that overlaps another, and tracing did not see them lie as they do now",
         "Pass a copy of one of the two, or pass the whole tensor and take its views inside the function.",
     ),
+    "other_strides": (
+        "A compiled model returns a view of an argument, which has other strides than those that it was compiled for",
+        "Lay the argument out as the example was, or return a clone.",
+    ),
     "dual_tensor": (
         "A compiled function got a tensor with a forward-mode tangent, which kernels would drop",
         "Call torch.func.jvp inside the compiled function instead.",

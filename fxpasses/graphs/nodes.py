@@ -70,6 +70,11 @@ def graphs_of(gm: torch.nn.Module) -> list[fx.GraphModule]:
     return [module for module in gm.modules() if isinstance(module, fx.GraphModule)]
 
 
+def spelling(node: fx.Node) -> str:
+    """As "reshape", whether the node calls a method, a function or an op."""
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
 def called_op(node: fx.Node) -> Any:
     """The node's target, seen through the wrappers that functionalization adds."""
     if node.target in FUNCTIONALIZED:

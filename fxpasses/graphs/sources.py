@@ -21,6 +21,13 @@ def source_line(node: fx.Node) -> str | None:
     return _innermost_user_frame(trace) if trace else None
 
 
+def shortened(trace: str) -> str:
+    """A stack trace that gives the same `source_line`, and holds no folder."""
+    place, _, code = (_innermost_user_frame(trace) or "").partition(": ")
+    file, _, line = place.rpartition(":")
+    return f'File "{file}", line {line}\n{code}' if place else ""
+
+
 def first_line(nodes: Iterable[fx.Node]) -> str | None:
     return next(filter(None, (source_line(node) for node in nodes if node.op != "placeholder")), None)
 

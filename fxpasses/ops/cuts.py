@@ -95,7 +95,7 @@ class CutSet:
     def inlinable(self) -> dict[str, list[NamedCut]]:
         """By packet name, the entries that tracing may replace with other ops."""
         table: dict[str, list[NamedCut]] = {}
-        for entry in self.entries:
+        for entry in (entry for entry in self.entries if entry.overloads):
             is_aten_packet = entry.name.startswith("aten::") and "." not in entry.name  # decomposed, or made functional
             if is_aten_packet or any(is_composite(op) or is_triton_op(op) for op in entry.overloads):
                 table.setdefault(packet_name(entry.overloads[0]), []).append(entry)
@@ -104,6 +104,11 @@ class CutSet:
     def names(self, op: object) -> bool:
         """Whether this overload is named."""
         return op in self.overloads
+
+    @property
+    def reasons(self) -> dict[str, str | None]:
+        """By each entry's name. This is all that a saved file can hold of it."""
+        return {entry.name: entry.reason for entry in self.entries}
 
     def conditions(self, rules: Collection[str]) -> tuple[Callable[[], Any], ...]:
         """The distinct `capture_if` of the rules of these names."""

@@ -19,7 +19,7 @@ from fxpasses.ops.cuts import CutSet
 from fxpasses.ops.facts import is_builtin
 
 # What may stand between a copy and its reader, since it writes nothing.
-_HARMLESS = {operator.getitem, "expand", "flatten", "repeat_interleave", "reshape", "size", "transpose", "unsqueeze"}
+_HARMLESS = "getitem expand flatten repeat_interleave reshape size slice sym_size transpose unsqueeze".split()
 
 
 def share_repeated_heads(gm: fx.GraphModule, cuts: CutSet) -> None:
@@ -73,24 +73,30 @@ def _share(call: fx.Node) -> bool:
 
 def _unrepeated(copy: fx.Node, reader: fx.Node) -> tuple[fx.Node, Tensor] | None:
     """What `copy` repeats, and that as a tensor with one head a group, if it is the same when `reader` runs."""
-    if copy.op != "call_method" or list(copy.users) != [reader] or example(copy).dim() != 4:
+    if not _is_harmless(copy) or list(copy.users) != [reader] or example(copy).dim() != 4:
         return None
     source, later = copy.all_input_nodes[0], copy
     while (later := later.next) is not reader:
-        if later.target not in _HARMLESS:
+        if not _is_harmless(later):
             return None
     given, result = example(source), example(copy)
     if not isinstance(given, FakeTensor):
         return None
-    if copy.target in ("reshape", "flatten") and given.dim() == 5 and nodes.equal([given.stride(2)], [0]):
+    if nodes.spelling(copy) in ("reshape", "flatten") and given.dim() == 5 and nodes.equal([given.stride(2)], [0]):
         with given.fake_mode:
             heads = given.select(2, 0)
-    elif copy.target == "repeat_interleave" and given.dim() == 4 and _repeats_evenly(copy):
+    elif nodes.spelling(copy) == "repeat_interleave" and given.dim() == 4 and _repeats_evenly(copy):
         heads = given
     else:
         return None
     others = [[tensor.shape[dim] for dim in (0, 2, 3)] for tensor in (heads, result)]
     return (source, heads) if nodes.equal(*others) else None
+
+
+def _is_harmless(node: fx.Node) -> bool:
+    """Dynamo spells these as methods, and an exported program as ops."""
+    is_torchs = node.op == "call_method" or node.target is operator.getitem or is_builtin(node.target)
+    return is_torchs and nodes.spelling(node) in _HARMLESS
 
 
 def _repeats_evenly(copy: fx.Node) -> bool:

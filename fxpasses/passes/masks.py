@@ -110,7 +110,7 @@ class _Prover:
                 raise Unprovable
             if isinstance(node.target, HigherOrderOperator):
                 raise Unprovable
-            template = TEMPLATE_ARGUMENT.get(getattr(node.target, "__name__", str(node.target)))
+            template = TEMPLATE_ARGUMENT.get(nodes.spelling(node))
             fx.map_arg(([x for i, x in enumerate(node.args) if i != template], node.kwargs), pending.append)
         return sorted(found, key=self.order.__getitem__)
 

@@ -42,7 +42,7 @@ def conform(tensor: Any, layout: SizedLayout, device: torch.device, origin: str,
         tensor = _as_traced(tensor, layout, device, origin)
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.shape != layout.sizes:
         raise _mismatch(tensor, layout, device, origin)
-    if not tensor.numel() or (_has_strides(tensor, layout.strides) and _is_plain(tensor, layout)):
+    if not tensor.numel() or (has_strides(tensor, layout.strides) and _is_plain(tensor, layout)):
         return tensor
     if not is_wrapper(tensor) and not is_zero_tensor(tensor):
         require_memory(tensor, origin)
@@ -58,7 +58,7 @@ def conform(tensor: Any, layout: SizedLayout, device: torch.device, origin: str,
     return copy
 
 
-def _has_strides(tensor: Tensor, strides: tuple[int, ...]) -> bool:
+def has_strides(tensor: Tensor, strides: tuple[int, ...]) -> bool:
     found = tensor.stride()
     return found == strides or all(size == 1 or a == b for size, a, b in zip(tensor.shape, found, strides, strict=True))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import fxpasses
 from fxpasses.cli import main
 from tests.viz.samples import needs_graphviz, svg_texts
 
@@ -312,3 +313,28 @@ def test_quick_answers_do_not_import_torch(argv, status):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == status
     assert "fxpasses.cli" in imported and "torch" not in imported
+
+
+def test_compile_writes_a_file_that_loads_and_is_drawn(cli, tmp_path):
+    path, model = tmp_path / "model.fxp", __import__("cli_library").Model()
+    status, out, err = cli("compile", "model.pt2", "-o", path, *CUT, "--option", "interpret=true", "--no-weights")
+    assert status == 0 and out.startswith("2 capturable partitions"), err
+    torch.testing.assert_close(fxpasses.load(path, weights=model)(x := torch.randn(4)), model(x))
+    status, out, _ = cli("explain", path, "-o", tmp_path / "plan.dot", "--max-partitions", 1)
+    assert status == 1 and "2 distinct kernels" in out and "cli_test::shift" in (tmp_path / "plan.dot").read_text()
+    for argv, message in [
+        (["explain", path, *CUT], "compiled already"),
+        (["compile", path, "-o", tmp_path / "other.fxp"], "compiled already"),
+        (["compile", "model.pt2", "-o", "model.pt2"], "would replace model.pt2"),
+        (["compile", "model.pt2", "-o", path, "--target", "h100"], "sm_90"),
+        (["compile", "foreign.pt2", "-o", path], "--import"),
+    ]:
+        status, _, err = cli(*argv)
+        assert status == 2 and message in err
+    path.write_bytes(path.read_bytes()[:-99])
+    assert "cut short" in cli("explain", path)[2]
+
+
+def test_compile_takes_a_function_and_a_target(cli, tmp_path):
+    assert cli("compile", "cli_library:with_keywords", *CUT, "-o", tmp_path / "model.fxp", "--target", "sm_90")[0] == 0
+    assert "cuda:0" in cli("explain", tmp_path / "model.fxp")[1]

@@ -1,0 +1,94 @@
+"""Exported programs, and tracing them again outside Dynamo.
+
+Needs: A program's guards, its wrappers for grad mode and autocast, its serial form, and symbols and a tracing context
+    of our own.
+Why: torch.export.save pickles, and its module checks inputs by running generated Python. AOTAutograd expects Dynamo.
+Versions: torch 2.11 to 2.16.
+Probe: The import, and each use inside `private_apis_for`.
+On failure: A VersionError.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from fxpasses.compat.fake_tensors import FakeTensorMode, real_tensors
+from fxpasses.compat.probing import private_apis_for
+
+with private_apis_for("compiling exported programs"):
+    from torch._dynamo.source import ConstantSource
+    from torch._export.serde import schema, serialize
+    from torch._export.verifier import TrainingIRVerifier
+    from torch._guards import TracingContext, tracing
+    from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
+    from torch.export import graph_signature
+
+__all__ = ["wrap_with_autocast", "wrap_with_set_grad_enabled"]
+
+_ARGUMENTS: dict[type, Any] = {
+    torch.SymInt: graph_signature.SymIntArgument,
+    torch.SymFloat: graph_signature.SymFloatArgument,
+    torch.SymBool: graph_signature.SymBoolArgument,
+}
+
+
+def guards_of(program: ExportedProgram) -> list[str]:
+    """As "L['x'].size()[0] % 2 == 0"."""
+    return list(program._guards_code)
+
+
+def graph_to_json(gm: fx.GraphModule, ranges: Mapping[Any, Any]) -> Any:
+    """The document that torch.export.save would write for a program whose weights are all inputs."""
+
+    def argument(node: fx.Node) -> Any:
+        return _ARGUMENTS.get(type(node.meta["val"]), graph_signature.TensorArgument)(node.name)
+
+    inputs = [InputSpec(InputKind.USER_INPUT, argument(node), None) for node in gm.graph.find_nodes(op="placeholder")]
+    outputs = [OutputSpec(OutputKind.USER_OUTPUT, argument(node), None) for node in gm.graph.output_node().args[0]]  # type: ignore[union-attr, arg-type]
+    signature, calls = ExportGraphSignature(inputs, outputs), [ModuleCallEntry("")]
+    program = ExportedProgram(gm, gm.graph, signature, {}, dict(ranges), calls, verifiers=[TrainingIRVerifier])
+    program._guards_code = []  # they are Python source, and the Interface has them as formulas
+    return json.loads(
+        serialize._to_json_bytes(serialize.ExportedProgramSerializer().serialize(program).exported_program)
+    )
+
+
+def graph_from_json(document: Any) -> fx.GraphModule:
+    """torch evaluates the formulas in it and writes its names into Python, so the caller must have checked them."""
+    stored = serialize._dict_to_dataclass(schema.ExportedProgram, document)
+    return serialize.ExportedProgramDeserializer().deserialize(stored, {}, {}).graph_module
+
+
+@contextmanager
+def outside_any_trace() -> Iterator[None]:
+    with tracing(None), real_tensors(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@contextmanager
+def fresh_trace() -> Iterator[FakeTensorMode]:
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    with outside_any_trace(), tracing(TracingContext(mode)):
+        yield mode
+
+
+def new_symbol(mode: Any, name: str, hint: int, low: int | None, high: int | None) -> torch.SymInt:
+    shapes, source = mode.shape_env, ConstantSource(name)
+    create = shapes.create_symbol if low is not None and low >= 2 else shapes.create_unspecified_symbol
+    symbol = create(hint, source, DimDynamic.DYNAMIC)
+    bounds = shapes.var_to_range[symbol]
+    shapes.constrain_symbol_range(symbol, bounds.lower if low is None else low, bounds.upper if high is None else high)
+    return shapes.create_symintnode(symbol, hint=hint, source=source)
+
+
+def guards_so_far(mode: Any) -> list[Any]:
+    return [guard.expr for guard in mode.shape_env.guards]

@@ -1,0 +1,124 @@
+"""Turns whatever a user hands `compile` into an exported program."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram
+
+from fxpasses.compat.dynamo_backends import uncompiled
+from fxpasses.compat.exported import outside_any_trace
+from fxpasses.compat.interception import kept_alive
+from fxpasses.compat.pytrees import tree_leaves, tree_map_only
+from fxpasses.compat.symbolic_sizes import bounds_of, expression_of, size_hint
+from fxpasses.compat.tensor_internals import storage_id
+from fxpasses.ops.cuts import CutSet
+
+
+def export(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any, cuts: CutSet
+) -> ExportedProgram:
+    module = uncompiled(model)
+    module = module if isinstance(module, nn.Module) else _as_module(module)
+    is_inference = torch.is_inference_mode_enabled()  # a buffer that was made under it can be written only there
+    with outside_any_trace(), torch.inference_mode(is_inference), torch.no_grad(), kept_alive(cuts.overloads):
+        given = _apart((tuple(args), dict(kwargs)))
+        return torch.export.export(module, *given, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+def _apart(arguments: Any) -> Any:
+    """Given one tensor twice, the export would read both arguments from one."""
+    seen: set[int] = set()
+
+    def own(x: Tensor) -> Tensor:
+        is_new = storage_id(x) not in seen or x.layout is not torch.strided
+        seen.add(storage_id(x))
+        return x if is_new else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+    tensors = [storage_id(leaf) for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    return arguments if len(set(tensors)) == len(tensors) else tree_map_only(Tensor, own, arguments)
+
+
+def _as_module(function: Callable[..., Any]) -> nn.Module:
+    """A module's method keeps that module's names for its weights."""
+    module = type("Function", (nn.Module,), {})()
+    if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+        module = object.__new__(type(owner))
+        vars(module).update(vars(owner))
+        function = function.__func__.__get__(module)  # type: ignore[attr-defined]
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    forward.__signature__ = _signature(function) or _signature(forward)  # type: ignore[attr-defined]
+    module.forward = forward
+    return module
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # it is written in C
+        return None
+
+
+def leading_parameters(model: Callable[..., Any]) -> list[str]:
+    """Those that may be given by position."""
+    model = uncompiled(model)
+    signature = _signature(model.forward if isinstance(model, nn.Module) else model)
+    parameters = signature.parameters.values() if signature else ()
+    return [it.name for it in takewhile(lambda it: it.kind <= it.POSITIONAL_OR_KEYWORD, parameters)]
+
+
+def asks_for_two(dynamic_shapes: Any) -> bool:
+    """Whether the user set a least size of 2, which an exported program does not tell from setting none."""
+    return any(getattr(getattr(dim, "root", dim), "min", None) == 2 for dim in tree_leaves(dynamic_shapes))
+
+
+def named_cuts(split: Any) -> list[str] | None:
+    """The ops that a module from `apply_partition_pass` was told to cut at. None for any other model."""
+    partitions = getattr(getattr(split, "plan", None), "partitions", None)
+    if not isinstance(split, fx.GraphModule) or partitions is None:
+        return None
+    named = {r.detail.split()[0].rstrip(":") for it in partitions for r in it.reasons if r.kind == "named"}
+    called = {node.op for it in partitions if it.is_cut for node in it.nodes}  # a symbolic graph calls packets
+    return sorted(named | (called & {name.rpartition(".")[0] for name in named}))
+
+
+def export_dynamos_graph(gm: fx.GraphModule, inputs: Sequence[Any], cuts: CutSet) -> ExportedProgram:
+    """The program takes the same arguments, and has the graph's symbols with their bounds."""
+    fakes = [node.meta.get("example_value", x) for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs)]
+
+    def numbers(value: Any) -> Sequence[Any]:
+        return value.shape if isinstance(value, Tensor) else [value]
+
+    def varies(number: Any) -> bool:
+        return isinstance(number, torch.SymInt) and not expression_of(number).is_number
+
+    def checked(*args: Any) -> Any:
+        first: dict[Any, Any] = {}
+        for fake, given in zip(fakes, args, strict=True):
+            for traced, number in zip(numbers(fake), numbers(given), strict=True):
+                if varies(traced):
+                    _require(first.setdefault(expression_of(traced), number) == number)
+                    low, high = bounds_of(traced) if expression_of(traced).is_Symbol else (None, None)
+                    _require(low is None or number >= low)
+                    _require(high is None or number <= high)
+        return gm(*args)
+
+    def shape(fake: Any) -> Any:
+        dims = [Dim.AUTO if varies(number) else None for number in numbers(fake)]
+        return dict(enumerate(dims)) if isinstance(fake, Tensor) else dims[0]
+
+    args = [size_hint(x) if isinstance(x, torch.SymInt) else x for x in inputs]
+    shapes = (tuple(map(shape, fakes)),) if any(varies(n) for fake in fakes for n in numbers(fake)) else None
+    return export(checked, args, {}, shapes, cuts)
+
+
+def _require(condition: Any) -> None:
+    bool(condition)  # it is true of the example, and asking adds the guard

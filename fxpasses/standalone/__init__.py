@@ -1,0 +1,1 @@
+"""Models that run without Dynamo: `compile`, `save` and `load`. Start reading at `model`."""
