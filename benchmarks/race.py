@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.catalog import CATALOG, GROUPS, WORKLOADS
-from benchmarks.contenders import CAPTURED, CONTENDERS, WHOLE
+from benchmarks.contenders import CAPTURED, CONTENDERS, LOADED, WHOLE
 from benchmarks.entrant import Entrant, ask, enter
 from benchmarks.harness import Results, Row, Table, add_jobs_option, fault, make_parser, names_from
 from benchmarks.workers import CORES, Failure, Pool, Worker
@@ -143,7 +143,7 @@ def standings(rows: list[Row]) -> list[Standing]:
     """Each right result of fxpasses beside its peers': pieces with pieces, whole with whole, eager with both."""
     right = [row for row in rows if not fault(row)]
     found = []
-    for ours in [row for row in right if row["contender"].removesuffix(WHOLE) in ("fxpasses", CAPTURED)]:
+    for ours in [row for row in right if row["contender"].removesuffix(WHOLE) in ("fxpasses", LOADED, CAPTURED)]:
         way = "captured" if ours["contender"] == CAPTURED else "whole" if ours["contender"].endswith(WHOLE) else ""
         peers = {
             name.removesuffix(WHOLE): row
@@ -152,7 +152,7 @@ def standings(rows: list[Row]) -> list[Standing]:
             if (name := row["contender"]) == "eager" or name.endswith(WHOLE) == bool(way)
         }
         if peers:
-            label = ours["workload"] + (way and f", {way}")
+            label = ours["workload"] + (way and f", {way}") + ", loaded" * (ours["contender"] == LOADED)
             found.append(Standing(label, ours, min(peers.values(), key=lambda row: row["us"]), peers))
     return found
 

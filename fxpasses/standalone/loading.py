@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fxpasses.devices import DeviceBackend, backend_for, backend_under
+from fxpasses.devices import DeviceBackend, backend_under
 from fxpasses.diagnostics.notices import warn
 from fxpasses.errors import DeviceError, OpNameError
 from fxpasses.executable.interface import Interface
@@ -89,12 +89,14 @@ class _SavedModel:
             self.builds = [Contents(entry, parts) for entry in manifest["builds"]]
             self.stored_options = dict(manifest["options"])
             self.reasons = dict(self.stored_options.pop("split_ops"))
+            self.templates = tuple(self.stored_options["templates"] or ()) or None
             if not self.builds or self.stored_options.keys() & OF_ONE_MACHINE:
                 raise ValueError("it has no build, or has an option that is never stored")
 
     def options(self, given: Any, device: torch.device) -> Options:
         stored = self.stored_options | ({} if device.type == "cpu" else {"interpret": False})
-        return parse_options(given, None, {**backend_for(device).option_defaults, **stored})
+        options = parse_options(given, None, stored | {"templates": None})  # to check these imports the compiler
+        return options if "templates" in (given or {}) else replace(options, templates=self.templates)
 
     def live_build(
         self, weights: list[Tensor], device: torch.device, backend: DeviceBackend, options: Options

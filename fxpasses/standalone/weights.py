@@ -59,7 +59,10 @@ def store_weights(weights: Sequence[Weight], tensors: Sequence[Tensor], parts: P
     index = {}
     for shard in _shards(list(zip(weights, tensors))):
         if absent := next((it.names[0] for it, x in shard if x.is_meta), None):
-            raise NotStorable(f"the weight {absent} is on the meta device, and so has no values. Pass weights=False")
+            remedy = (
+                "Pass weights=False" if shard[0][0].in_state_dict else "It is not in the state dict, so make it real"
+            )
+            raise NotStorable(f"the weight {absent} is on the meta device, and so has no values. {remedy}")
         views = {it.names[0]: _stored_view(x.detach(), it.type.layout.at({})) for it, x in shard}
         copies = {name: torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x) for name, x in views.items()}
         index[parts.add("weights.safetensors", safetensors.torch.save(copies))] = list(copies)

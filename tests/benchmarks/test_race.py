@@ -10,12 +10,14 @@ from torch import nn
 
 pytest.importorskip("triton")  # the decoders' attention op is a Triton kernel
 
-from benchmarks import chart, contenders, entrant, race, wider_workloads, workloads
+from benchmarks import chart, contenders, entrant, loading, race, wider_workloads, workloads
 from benchmarks.catalog import CATALOG, WORKLOADS
 from benchmarks.entrant import Entrant
 from benchmarks.harness import WRONG, fault
 from benchmarks.workers import Failure
 from benchmarks.workloads import Call, Workload
+
+TINY_DECODER = {"layers": 1, "vocab": 32, "width": 32, "hidden": 32, "heads": 2, "kv_heads": 1}
 
 
 def row(contender, us=100.0, error=0.0, **more):
@@ -202,3 +204,11 @@ def test_the_float32_run_ignores_autocast(enter):
 
 def test_a_captured_step_needs_cuts():
     assert race.lineup("bert_b1", ["fxpasses-captured"]) == [] != race.lineup("serve", ["fxpasses-captured"])
+
+
+@pytest.mark.parametrize("make_workload", [workloads.chain, lambda: workloads.decode(2, TINY_DECODER)])
+def test_a_saved_workload_is_loaded_and_checked(make_workload, enter, monkeypatch, tmp_path):
+    monkeypatch.setattr(contenders, "DEVICE", "cpu")
+    assert loading.prepare("fxpasses", tmp_path / "model.fxp", enter(make_workload))["file_mib"] > 0
+    row = loading.first_result("fxpasses", tmp_path / "model.fxp", enter(make_workload))
+    assert fault(row) is None and row["first_s"] > 0

@@ -72,7 +72,7 @@ def resnet():
 @torch.no_grad()
 def build(name, path, **settings):
     model, calls, shapes, cuts = globals()[name]()
-    options = {"split_ops": cuts, "interpret": not settings}
+    options = {"split_ops": cuts, "interpret": not settings, "templates": ["tiled"] if cuts else None}
     fxpasses.save(fxpasses.compile(model, calls[0], dynamic_shapes=shapes, options=options, **settings), f"{path}.fxp")
     torch.save([(call, dict(model(**call))) for call in calls], f"{path}.calls")
 
