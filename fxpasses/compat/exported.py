@@ -1,7 +1,7 @@
 """Exported programs, and tracing them again outside Dynamo.
 
-Needs: A program's guards, its wrappers for grad mode and autocast, its serial form, and symbols and a tracing context
-    of our own.
+Needs: A program's guards, its wrappers for grad mode and autocast, its serial form, Dynamo's lock, and symbols and a
+    tracing context of our own.
 Why: torch.export.save pickles, and its module checks inputs by running generated Python. AOTAutograd expects Dynamo.
 Versions: torch 2.11 to 2.16.
 Probe: The import, and each use inside `private_apis_for`.
@@ -23,8 +23,10 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxpasses.compat.fake_tensors import FakeTensorMode, real_tensors
 from fxpasses.compat.probing import private_apis_for
+from fxpasses.compat.quick_calls import without_autocast
 
 with private_apis_for("compiling exported programs"):
+    from torch._dynamo.convert_frame import compile_lock
     from torch._dynamo.source import ConstantSource
     from torch._export.serde import schema, serialize
     from torch._export.verifier import TrainingIRVerifier
@@ -70,7 +72,8 @@ def graph_from_json(document: Any) -> fx.GraphModule:
 
 @contextmanager
 def outside_any_trace() -> Iterator[None]:
-    with tracing(None), real_tensors(), torch.inference_mode(False), torch.no_grad():
+    """Tracing patches torch for the whole process, so one thread does it at a time. The caller's modes do not count."""
+    with compile_lock, tracing(None), real_tensors(), torch.inference_mode(False), torch.no_grad(), without_autocast():
         yield
 
 

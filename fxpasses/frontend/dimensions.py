@@ -99,7 +99,7 @@ def conditions_of(program: ExportedProgram, fakes: Sequence[Any], names: Sequenc
 
     conditions = []
     for guard in guards_of(program):
-        if ".stride()" in guard or ".storage_offset()" in guard:
+        if any(part in guard for part in (".stride()", ".storage_offset()", "._base")):
             continue  # every argument is brought into the layout that was traced
         try:
             conditions.append(Formula(ast.unparse(Renamer().visit(ast.parse(guard, mode="eval")))))

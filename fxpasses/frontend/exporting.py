@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 
 from fxpasses.compat.dynamo_backends import uncompiled
 from fxpasses.compat.exported import outside_any_trace
 from fxpasses.compat.interception import kept_alive
 from fxpasses.compat.pytrees import tree_leaves, tree_map_only
-from fxpasses.compat.symbolic_sizes import bounds_of, expression_of, size_hint
 from fxpasses.compat.tensor_internals import storage_id
+from fxpasses.errors import InputError
 from fxpasses.ops.cuts import CutSet
 
 
@@ -28,7 +30,15 @@ def export(
     is_inference = torch.is_inference_mode_enabled()  # a buffer that was made under it can be written only there
     with outside_any_trace(), torch.inference_mode(is_inference), torch.no_grad(), kept_alive(cuts.overloads):
         given = _apart((tuple(args), dict(kwargs)))
-        return torch.export.export(module, *given, dynamic_shapes=dynamic_shapes, strict=False)
+        try:
+            return torch.export.export(module, *given, dynamic_shapes=dynamic_shapes, strict=False)
+        except RuntimeError as error:
+            if found := re.match(r"Found <class '(.*)'> in output, which is not a known type", str(error)):
+                raise InputError(
+                    f"The model returns a {found[1]}, which torch.export cannot take apart. Leave it out, as "
+                    "use_cache=False does in transformers, or register its class as a pytree node."
+                ) from error
+            raise
 
 
 def _apart(arguments: Any) -> Any:
@@ -50,14 +60,26 @@ def _as_module(function: Callable[..., Any]) -> nn.Module:
     if isinstance(owner := getattr(function, "__self__", None), nn.Module):
         module = object.__new__(type(owner))
         vars(module).update(vars(owner))
-        function = function.__func__.__get__(module)  # type: ignore[attr-defined]
+        function = _as_forward(function.__func__).__get__(module)  # type: ignore[attr-defined]
+    function = _as_forward(function)
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    forward.__signature__ = _signature(function) or _signature(forward)  # type: ignore[attr-defined]
-    module.forward = forward
+    call.__signature__ = _signature(function) or _signature(call)  # type: ignore[attr-defined]
+    module.forward = call
     return module
+
+
+def _as_forward(function: Any) -> Any:
+    """The export keeps the source lines only of functions that are named `forward`."""
+    if not isinstance(function, FunctionType):
+        return function
+    code = function.__code__.replace(co_name="forward")
+    renamed = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    renamed.__kwdefaults__ = function.__kwdefaults__
+    vars(renamed).update(vars(function))
+    return renamed
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
@@ -88,37 +110,3 @@ def named_cuts(split: Any) -> list[str] | None:
     named = {r.detail.split()[0].rstrip(":") for it in partitions for r in it.reasons if r.kind == "named"}
     called = {node.op for it in partitions if it.is_cut for node in it.nodes}  # a symbolic graph calls packets
     return sorted(named | (called & {name.rpartition(".")[0] for name in named}))
-
-
-def export_dynamos_graph(gm: fx.GraphModule, inputs: Sequence[Any], cuts: CutSet) -> ExportedProgram:
-    """The program takes the same arguments, and has the graph's symbols with their bounds."""
-    fakes = [node.meta.get("example_value", x) for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs)]
-
-    def numbers(value: Any) -> Sequence[Any]:
-        return value.shape if isinstance(value, Tensor) else [value]
-
-    def varies(number: Any) -> bool:
-        return isinstance(number, torch.SymInt) and not expression_of(number).is_number
-
-    def checked(*args: Any) -> Any:
-        first: dict[Any, Any] = {}
-        for fake, given in zip(fakes, args, strict=True):
-            for traced, number in zip(numbers(fake), numbers(given), strict=True):
-                if varies(traced):
-                    _require(first.setdefault(expression_of(traced), number) == number)
-                    low, high = bounds_of(traced) if expression_of(traced).is_Symbol else (None, None)
-                    _require(low is None or number >= low)
-                    _require(high is None or number <= high)
-        return gm(*args)
-
-    def shape(fake: Any) -> Any:
-        dims = [Dim.AUTO if varies(number) else None for number in numbers(fake)]
-        return dict(enumerate(dims)) if isinstance(fake, Tensor) else dims[0]
-
-    args = [size_hint(x) if isinstance(x, torch.SymInt) else x for x in inputs]
-    shapes = (tuple(map(shape, fakes)),) if any(varies(n) for fake in fakes for n in numbers(fake)) else None
-    return export(checked, args, {}, shapes, cuts)
-
-
-def _require(condition: Any) -> None:
-    bool(condition)  # it is true of the example, and asking adds the guard

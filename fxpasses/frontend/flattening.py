@@ -161,7 +161,8 @@ def _flat_graph(
         return copies[node]
 
     returned = list(inline(module))
-    graph.output(tuple(x for x in returned if isinstance(x, fx.Node)))
+    results = [x for x in returned if isinstance(x, fx.Node)]
+    graph.output(tuple(results or graph.find_nodes(op="placeholder")[:1]))  # torch 2.11 cannot store one with none
     return fx.GraphModule(root, graph), returned
 
 

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from fxpasses.compat.exported import guards_so_far, new_symbol, wrap_with_autocast
+from fxpasses.compat.exported import guards_so_far, new_symbol
 from fxpasses.compat.fake_tensors import FakeTensorMode, faking, python_dispatcher, real_tensors
 from fxpasses.compat.fx_modules import mark_static
 from fxpasses.compat.symbolic_sizes import bounds_of, expression_of, has_unbacked_symbols
@@ -22,6 +22,7 @@ from fxpasses.executable.interface import Interface, Result
 from fxpasses.executable.layouts import Layout
 from fxpasses.frontend.dimensions import number_of, varies
 from fxpasses.frontend.flattening import copy_of
+from fxpasses.frontend.moving import move
 from fxpasses.graphs import nodes
 from fxpasses.graphs.attention import example
 from fxpasses.graphs.nodes import aten
@@ -53,6 +54,7 @@ class Retracing:
         self.originals = {name: expression_of(number) for name, number in self.symbols.items() if varies(number)}
         move(self.gm, interface.device, device)
         self._spell_out_literals(weights)
+        self._flatten_lstm_states()
         graph = self.gm.graph
         with graph.inserting_before(next(iter(graph.nodes))):
             for i in range(len(sizes)):
@@ -102,10 +104,23 @@ class Retracing:
             if not users or weight.is_meta or not 0 < weight.numel() <= _LONGEST_LITERAL:
                 continue
             with real_tensors():
-                data, is_uniform = weight.tolist(), len(set(map(repr, weight.flatten().tolist()))) == 1
+                data, elements = weight.tolist(), weight.flatten().tolist()
+            is_uniform = len(set(map(repr, elements))) == 1
             for user in users if is_uniform or it.type.device.type == "cpu" else ():
-                user.target, user.args = torch.tensor, (data,)
                 user.kwargs = {"dtype": weight.dtype, "device": it.type.device}
+                if it.type.device.type == "cpu":
+                    user.target, user.args = torch.tensor, (data,)
+                else:  # `torch.tensor` would start the device's driver
+                    user.target, user.args = aten.full.default, (list(weight.shape), elements[0])
+
+    def _flatten_lstm_states(self) -> None:
+        """Where torch 2.11 takes an LSTM apart, its last states gain a dimension."""
+        graph = self.gm.graph
+        for lstm in graph.find_nodes(op="call_function", target=aten.lstm.input):
+            for state in [user for user in lstm.users if user.args[1] != 0]:
+                with graph.inserting_after(state):
+                    flat = graph.call_function(aten.flatten.using_ints, (state, 0, -3))
+                state.replace_all_uses_with(flat, lambda user: user is not flat)  # noqa: B023
 
     def _propagate(self) -> list[Any]:
         """Gives every node its fake value, and returns those of the inputs."""
@@ -164,7 +179,7 @@ class _Propagation(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         try:
             result = super().run_node(n)
-        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+        except (RuntimeError, IndexError, ValueError, ArithmeticError, AssertionError) as error:
             sizes = f" at the sizes {dict(self.sizes)}" if self.sizes else ""
             cause = str(error).partition("\n")[0]
             raise InputError(f"The program fails{sizes}, in {n.target} ({first_line([n])}): {cause}") from error
@@ -175,23 +190,3 @@ class _Propagation(fx.Interpreter):
 
 def _symbols(it: TensorType) -> Iterator[str]:
     return (name for size in it.layout.sizes if isinstance(size, Formula) for name in size.symbols)
-
-
-def move(gm: fx.GraphModule, source: torch.device, device: torch.device) -> None:
-    """Changes every mention of one device in the graph to another."""
-
-    def moved(argument: Any) -> Any:
-        is_source = isinstance(argument, torch.device) and argument in (source, torch.device(source.type))
-        return device if is_source else argument
-
-    for node in (node for module in nodes.graphs_of(gm) for node in module.graph.nodes if source != device):
-        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)  # type: ignore[misc, assignment]
-        if node.target is aten.view.default:  # the export dropped each `contiguous` that did nothing on its device
-            node.target = aten.reshape.default
-        if node.target is wrap_with_autocast and node.args[0] == source.type:
-            if node.args[2] and not torch.get_device_module(device).is_available():
-                raise InputError(
-                    f"The program turns autocast on, which torch ignores for {device.type} on a machine that has none. "
-                    "Cast the model to the narrow dtype instead, or build it where the device is."
-                )
-            node.update_arg(0, device.type)

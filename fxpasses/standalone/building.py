@@ -27,7 +27,8 @@ from fxpasses.executable.formulas import Symbols
 from fxpasses.executable.interface import Interface, all_hold
 from fxpasses.frontend.absent_cards import as_on_a_card
 from fxpasses.frontend.flattening import copy_of
-from fxpasses.frontend.retracing import Retracing, move
+from fxpasses.frontend.moving import move
+from fxpasses.frontend.retracing import Retracing
 from fxpasses.frontend.tracing import AtenGraph
 from fxpasses.options import Options
 from fxpasses.standalone.archive import Parts

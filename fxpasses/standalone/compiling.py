@@ -47,8 +47,7 @@ def compile(
     """
     if target is not None:
         cards_named(target)
-    if autocast_is_on():
-        raise InputError("fxpasses.compile was called under autocast. Put that inside the function that you compile.")
+    refuse_autocast()
     given = parse_options(options, mode, {}).split_ops
     cuts = resolve_cuts(named_cuts(model) if given is None else given)
     if isinstance(model, ExportedProgram):
@@ -64,6 +63,11 @@ def compile(
             f"compile takes an exported program, an FX graph, a module or a function, not {describe(model)}."
         )
     return compile_flat(program, cuts, options, mode, target)
+
+
+def refuse_autocast() -> None:
+    if autocast_is_on():
+        raise InputError("A model was compiled ahead under autocast. Put that inside the function that you compile.")
 
 
 def _examples(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:

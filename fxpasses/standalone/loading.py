@@ -144,10 +144,10 @@ def _device(asked: Any, kinds: Sequence[str], given: Mapping[str, Any], file: st
     """The one that was asked for, or else the first kind in the file that this machine has: where the weights are."""
     for kind in kinds if asked is None else [asked]:
         try:
-            module = None if torch.device(kind).type in ("cpu", "meta") else torch.get_device_module(torch.device(kind))
-            if module is None or module.is_available():
-                holders = (x.device for x in given.values() if isinstance(x, Tensor) and x.device.type == kind)
-                return torch.empty(0, device=next(holders, kind)).device  # which has the index
+            device = torch.device(kind)
+            if device.type in ("cpu", "meta") or torch.get_device_module(device).is_available():
+                held = (x.device for x in given.values() if isinstance(x, Tensor) and x.device.type == device.type)
+                return torch.empty(0, device=next(held, device) if device.index is None else device).device
         except RuntimeError:  # torch knows no such device
             continue
     if asked is not None:

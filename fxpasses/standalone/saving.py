@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from fxpasses.cache.files import replacing
+from fxpasses.diagnostics.notices import warn
 from fxpasses.errors import NotStorable
 from fxpasses.executable.structure import describe
 from fxpasses.ops.spans import apartness
@@ -42,6 +43,11 @@ def _write(model: CompiledModel, file: IO[bytes], with_weights: bool) -> None:
     interface, origin = model._interface, model._origin
     _require_apart(model)
     kept = [(it, x) for it, x in zip(interface.weights, model._weights) if with_weights or not it.in_state_dict]
+    if not with_weights and 0 < len(kept) == len(interface.weights):
+        warn(
+            "weights=False leaves nothing out, since the model's tensors have no names in a state dict. If a function "
+            "closes over a module, compile the module itself, or one of its methods."
+        )
     with zipfile.ZipFile(file, "w") as archive:
         parts = Parts(archive)
         manifest: dict[str, Any] = {"interface": interface.to_json(), "options": origin.options, "ops": origin.ops}

@@ -106,7 +106,7 @@ class StoredBuild(Build):
     def add_case(self, sizes: Symbols) -> Case:
         warn_once(
             "The file holds no code for these sizes, so they are compiled now, from its graph. To have them stored, "
-            "call the model at such sizes before you save it."
+            "call what fxpasses.compile returned at such sizes before you save it."
         )
         return self.live().case_for(sizes)
 

@@ -24,12 +24,13 @@ class SavableFunction(SerializableCallable):
 
     @classmethod
     def of(cls, gm: fx.GraphModule, inputs: Sequence[Any], options: Any, mode: str | None) -> SavableFunction:
-        from fxpasses.frontend.exporting import export_dynamos_graph
         from fxpasses.frontend.flattening import flatten
+        from fxpasses.frontend.reexporting import export_dynamos_graph
         from fxpasses.ops.cuts import resolve_cuts
         from fxpasses.options import parse_options
-        from fxpasses.standalone.compiling import compile_flat
+        from fxpasses.standalone.compiling import compile_flat, refuse_autocast
 
+        refuse_autocast()
         if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
             raise InputError(
                 "fxpasses compiles ahead of time only for inference, and a weight or an argument needs a gradient. "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import safetensors.torch
@@ -33,7 +34,7 @@ def require_unchanged(weights: Sequence[Weight], tensors: Sequence[Tensor]) -> N
         ):
             raise InputError(
                 f"The weight {it.names[0]} has changed its dtype, device, sizes or strides since the model was "
-                "compiled. Compile it again, and change weights only with `copy_` or `load_state_dict`."
+                "compiled. Compile it again, and change weights only in place, as `copy_` does."
             )
 
 
@@ -55,7 +56,7 @@ def _stored_view(tensor: Tensor, layout: SizedLayout) -> Tensor:
 
 def store_weights(weights: Sequence[Weight], tensors: Sequence[Tensor], parts: Parts) -> dict[str, list[str]]:
     """Gives the names that each part holds."""
-    require_unchanged(weights, tensors)
+    require_unchanged([replace(it, type=replace(it.type, device=x.device)) for it, x in zip(weights, tensors)], tensors)
     index = {}
     for shard in _shards(list(zip(weights, tensors))):
         if absent := next((it.names[0] for it, x in shard if x.is_meta), None):
@@ -99,7 +100,13 @@ def gather_weights(
     if missing := [it.names[0] for it in needed if it.names[0] not in stored or (given and it.in_state_dict)]:
         listed = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
         cause = "The given weights lack" if given else f"{archive.name} was saved without its weights, and needs"
-        raise InputError(f"{cause} {listed}. Pass the model's whole state dict to load, as `weights`.")
+        whose = "compiled model's" if ".parametrizations." in listed else "model's whole"  # torchao's were taken apart
+        raise InputError(f"{cause} {listed}. Pass the {whose} state dict to load, as `weights`.")
+    if given and weights and len(needed) == len(weights):
+        raise InputError(
+            f"{archive.name} has none of the given weights. Its own, such as {weights[0].names[0]}, are constants, as "
+            "are those of a module that a function closes over. Compile the module itself to have them named."
+        )
     tensors = {it: _placed(it, x) for it, x in found.items() if x is not None}
     for part, names in index.items():
         if wanted := [it for it in needed if it.names[0] in names]:

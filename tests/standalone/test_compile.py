@@ -4,6 +4,8 @@ import collections
 import copy
 import dataclasses
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -84,6 +86,8 @@ def test_every_kind_of_program(kind, is_split):
     for _ in range(3):
         assert_close((fast(x, cache), cache), (step(x, twin), twin))
     assert [partition.is_cut for partition in fast.plan.partitions] == [False, True, False]
+    if kind == "function":
+        assert "attend(x.sin(), cache)" in fast.plan.partitions[1].reasons[0].source
 
 
 def test_the_backend_can_be_called_outside_dynamo(target):
@@ -372,3 +376,18 @@ def test_warming_up_records_every_range(kernel_target):
 def test_misuse(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_threads_compile_and_meet_new_sizes_at_once():
+    def work(width):
+        model = nn.Linear(width, 3)
+        fast = fxpasses.compile(model, torch.ones(3, width), dynamic_shapes=({0: Dim.AUTO},))
+        assert_close(fast(x := torch.ones(1, width)), model(x))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(2, 6)))
+
+
+def test_a_result_that_cannot_be_exported_is_named():
+    with pytest.raises(InputError, match="returns a types.SimpleNamespace.*use_cache=False"):
+        fxpasses.compile(lambda x: SimpleNamespace(x=x + 1), torch.ones(2))

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -227,7 +228,8 @@ def test_what_cannot_be_saved_leaves_the_old_file(path):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
     path.write_text("old")
-    with pytest.warns(FxpassesWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FxpassesWarning)  # that cond is slow
         models = [fxpasses.compile(it, torch.ones(2)) for it in (Shared(), branches)]
     with torch.device("meta"):
         models.append(fxpasses.compile(nn.Linear(2, 2), torch.ones(2)))
@@ -265,6 +267,8 @@ def test_torchs_own_route(target, path, dynamic):
         torch._dynamo.mark_dynamic(example, 0, min=2, max=8)
     with torch._dynamo.config.patch(enable_aot_compile=True), torch.no_grad():
         ahead = target.compile(fn, CUTS, fullgraph=True).aot_compile(((model, example), {}))
+        cuts = [it for it in ahead._artifacts.compiled_fn.model.plan.partitions if it.is_cut]
+        assert "attend(layer(x)" in cuts[0].reasons[0].source
         ahead.save_compiled_function(str(path))
         torch.compiler.reset()
         before = fxpasses.stats().partitions_lowered
@@ -275,3 +279,68 @@ def test_torchs_own_route(target, path, dynamic):
     target.assert_replayed()
     with torch._dynamo.config.patch(enable_aot_compile=True), pytest.raises(InputError, match="only for inference"):
         target.compile(fn, CUTS, fullgraph=True).aot_compile(((model, example), {}))
+
+
+def ahead_and_loaded(fn, args, path, **settings):
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        torch.compile(fn, backend="fxpasses", fullgraph=True, **settings).aot_compile(
+            (args, {})
+        ).save_compiled_function(str(path))
+        with path.open("rb") as file:
+            return torch.compiler.load_compiled_function(file, f_globals={"torch": torch})
+
+
+@torch.no_grad()
+def test_torchs_own_route_with_everything_dynamic(path):
+    def fn(norm, x):
+        return norm(x) + 1
+
+    norm, x = nn.LayerNorm(5), torch.randn(4, 9)[:, 2:7]
+    loaded = ahead_and_loaded(fn, (norm, x), path, dynamic=True)
+    for given in x, torch.randn(7, 9)[:, 2:7]:
+        assert_close(loaded(norm, given), fn(norm, given))
+    with torch.autocast("cpu"), pytest.raises(InputError, match="under autocast"):
+        ahead_and_loaded(fn, (norm, x), path)
+
+
+def test_autocast_around_saving_or_loading_changes_nothing(path):
+    model, shapes = nn.Linear(4, 4), ({0: Dim("rows", min=1, max=4)},)
+    fast = fxpasses.compile(model, torch.ones(3, 4), dynamic_shapes=shapes)
+    with torch.autocast("cpu"), pytest.warns(FxpassesWarning, match="compiled again"):
+        fxpasses.save(fast, path)
+        loaded = fxpasses.load(path), fxpasses.load(path, options={"interpret": True})
+    for each in loaded:
+        for x in torch.randn(3, 4), torch.randn(1, 4):
+            assert_close(each(x), model(x))
+
+
+def test_a_model_that_was_loaded_on_another_device_is_saved_again(path):
+    with torch.device("meta"):
+        fxpasses.save(fxpasses.compile(nn.Linear(4, 4), torch.ones(3, 4)), path, weights=False)
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    with pytest.warns(FxpassesWarning, match="compiled again"):
+        fxpasses.save(fxpasses.load(path, weights=model, device=torch.device("cpu")), path)
+    with no_warnings():
+        assert_close(fxpasses.load(path)(x), model(x))
+
+
+def test_weights_with_no_names_are_not_passed_over_in_silence(path):
+    model = nn.Linear(4, 4)
+    with pytest.warns(FxpassesWarning, match="leaves nothing out"):
+        fxpasses.save(fxpasses.compile(lambda x: model(x).relu(), torch.ones(4)), path, weights=False)
+    with pytest.raises(InputError, match="has none of the given weights"):
+        fxpasses.load(path, weights=nn.Linear(4, 4))
+
+
+def test_a_size_at_which_the_model_fails_does_not_stop_saving(path):
+    model, x = nn.BatchNorm1d(4), torch.randn(3, 4)
+    fxpasses.save(fxpasses.compile(model, x, dynamic_shapes=({0: Dim.AUTO},)), path)
+    assert_close(fxpasses.load(path)(x), model(x))
+
+
+def test_a_function_that_only_writes(path):
+    def fn(x):
+        x.add_(1)
+
+    fxpasses.save(fxpasses.compile(fn, x := torch.zeros(2)), path)
+    assert fxpasses.load(path)(x) is None and x.tolist() == [1, 1]

@@ -131,3 +131,25 @@ def test_what_needs_the_card():
         fxpasses.compile(fn, torch.ones(2, 2), target="sm_90")
     with pytest.raises(fxpasses.OptionError, match="Autotuning"):
         fxpasses.compile(torch.sin, torch.ones(2), mode="max-autotune", target="sm_90")
+
+
+def test_literals_and_recurrent_states(through_a_card):
+    lstm = nn.LSTM(3, 4, num_layers=2)
+
+    def fn(x):
+        y = torch.where(x > 0, x * torch.tensor(2.0), torch.tensor(0.0))
+        y[0] = 1.0
+        return y + 0, lstm.forward(y)[1]
+
+    x = torch.randn(2, 2, 3)
+    torch.testing.assert_close(through_a_card(fn, x)(x), fn(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_write_through_a_view_is_never_lost(through_a_card):
+    def fn(q):
+        attended = F.scaled_dot_product_attention(q, q, q).contiguous()
+        attended.view(-1)[::2].zero_()
+        return attended
+
+    q = torch.randn(2, 2, 4, 16)
+    torch.testing.assert_close(through_a_card(fn, q)(q), fn(q), atol=1e-4, rtol=1e-4)
