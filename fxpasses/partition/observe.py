@@ -111,7 +111,7 @@ class _Runner:
         return all(self.facts.value(argument) is not UNKNOWN for argument in node.all_input_nodes)
 
     def run(self, node: fx.Node) -> None:
-        recorder, functions = _OpRecorder(), _FunctionRecorder()
+        recorder, functions = _OpRecorder(self.to_fake), _FunctionRecorder()
         try:
             state = self.state_of(node)
             inputs = {n: self.live.get(n, UNKNOWN) for n in node.all_input_nodes}
@@ -179,8 +179,9 @@ def _invoke(node: fx.Node, state: dict[str, torch.Tensor], args: Any, kwargs: An
 
 
 class _OpRecorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, to_fake: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
+        self.to_fake = to_fake
         self.calls: list[OpCall] = []
 
     @classmethod
@@ -196,7 +197,10 @@ class _OpRecorder(TorchDispatchMode):
                 result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        self.calls.append(OpCall(func, args, kwargs))
+        self.calls.append(call := OpCall(func, args, kwargs))
+        if not all(isinstance(tensor, FakeTensor) for tensor in tensors(call.written())):
+            # The user's code closes over a real tensor, and fake mode would really run `count.add_(1)` on it.
+            args, kwargs = _map_tensors(self.to_fake, (args, kwargs))
         return func(*args, **kwargs)
 
 

@@ -169,6 +169,20 @@ def test_example_inputs_run_no_real_op():
     assert "example_inputs" in apply_partition_pass(gm, "part::baz").plan.unchecked[0]
 
 
+def test_example_inputs_write_to_no_tensor_that_the_code_closes_over():
+    count = torch.zeros(())
+
+    def counted(x):
+        return x * count.add_(1)
+
+    graph = fx.Graph()
+    graph.output(graph.call_function(part.baz, (graph.call_function(counted, (graph.placeholder("x"),)),)))
+    split = apply_partition_pass(fx.GraphModule(nn.Module(), graph), "part::baz", example_inputs=(torch.ones(3),))
+    assert count == 0
+    split(torch.ones(3))
+    assert count == 1
+
+
 def test_bad_arguments():
     gm = fx.symbolic_trace(lambda x: x.view(7) + 1)
     with pytest.raises(TypeError, match="Trace it first"):
