@@ -1,8 +1,9 @@
 """Exported programs, and tracing them again outside Dynamo.
 
-Needs: A program's guards, its wrappers for grad mode and autocast, its serial form, Dynamo's lock, and symbols and a
-    tracing context of our own.
+Needs: A program's guards, its wrappers for grad mode and autocast, its serial form, Dynamo's lock, symbols and a
+    tracing context of our own, and, as a patch that lasts for one export, the function that records an op.
 Why: torch.export.save pickles, and its module checks inputs by running generated Python. AOTAutograd expects Dynamo.
+    An export runs some ops on the real tensors that a model closes over.
 Versions: torch 2.11 to 2.16.
 Probe: The import, and each use inside `private_apis_for`.
 On failure: A VersionError.
@@ -16,13 +17,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxpasses.compat.fake_tensors import FakeTensorMode, real_tensors
 from fxpasses.compat.probing import private_apis_for
+from fxpasses.compat.pytrees import tree_map_only
 from fxpasses.compat.quick_calls import without_autocast
 
 with private_apis_for("compiling exported programs"):
@@ -33,6 +35,7 @@ with private_apis_for("compiling exported programs"):
     from torch._guards import TracingContext, tracing
     from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
     from torch.export import graph_signature
+    from torch.fx.experimental import proxy_tensor
 
 __all__ = ["wrap_with_autocast", "wrap_with_set_grad_enabled"]
 
@@ -75,6 +78,31 @@ def outside_any_trace() -> Iterator[None]:
     """Tracing patches torch for the whole process, so one thread does it at a time. The caller's modes do not count."""
     with compile_lock, tracing(None), real_tensors(), torch.inference_mode(False), torch.no_grad(), without_autocast():
         yield
+
+
+@contextmanager
+def without_constant_folding() -> Iterator[None]:
+    """Makes an export treat a tensor that is no argument, parameter or buffer as it treats a buffer.
+
+    Left alone, it runs `count.add_(1)` on the user's tensor, and keeps the answer to `count.item()` for ever. It does
+    neither with a view of the tensor, so each op is given one.
+    """
+    record, aten = proxy_tensor.proxy_call, torch.ops.aten
+
+    def record_on_views(mode: Any, op: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
+        def view(x: Tensor) -> Any:
+            is_real = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_quantized
+            return record(mode, aten.alias.default, pre_dispatch, (x,), {}) if is_real else x
+
+        if op not in (aten.lift_fresh.default, aten.lift_fresh_copy.default):  # these bring in a literal
+            args, kwargs = tree_map_only(Tensor, view, (args, kwargs))
+        return record(mode, op, pre_dispatch, args, kwargs)
+
+    proxy_tensor.proxy_call = record_on_views  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        proxy_tensor.proxy_call = record
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from fxpasses.compat.dynamo_backends import uncompiled
-from fxpasses.compat.exported import outside_any_trace
+from fxpasses.compat.exported import outside_any_trace, without_constant_folding
 from fxpasses.compat.interception import kept_alive
 from fxpasses.compat.pytrees import tree_leaves, tree_map_only
 from fxpasses.compat.tensor_internals import storage_id
@@ -31,12 +31,18 @@ def export(
     with outside_any_trace(), torch.inference_mode(is_inference), torch.no_grad(), kept_alive(cuts.overloads):
         given = _apart((tuple(args), dict(kwargs)))
         try:
-            return torch.export.export(module, *given, dynamic_shapes=dynamic_shapes, strict=False)
+            with without_constant_folding():
+                return torch.export.export(module, *given, dynamic_shapes=dynamic_shapes, strict=False)
         except RuntimeError as error:
             if found := re.match(r"Found <class '(.*)'> in output, which is not a known type", str(error)):
                 raise InputError(
                     f"The model returns a {found[1]}, which torch.export cannot take apart. Leave it out, as "
                     "use_cache=False does in transformers, or register its class as a pytree node."
+                ) from error
+            if str(error).startswith("tolist() shouldn't be called"):
+                raise InputError(
+                    "The model calls tolist() on a tensor that is no argument or buffer. Register it as a buffer to "
+                    "have it read on each call, or keep a Python list if it never changes."
                 ) from error
             raise
 

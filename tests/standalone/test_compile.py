@@ -196,6 +196,19 @@ def test_derived_sizes_and_ints(is_rebuilt, tmp_path):
             fast(*args)
 
 
+def test_a_call_may_hold_no_tensor(target):
+    count = torch.zeros(4, device=target.device)
+    fast = compile_for(target, lambda: count.add_(1) * 2)
+    assert [fast().tolist() for _ in range(4)] == [[2.0 * calls] * 4 for calls in (1, 2, 3, 4)]
+
+    def ramp(length):
+        return torch.arange(length, device=target.device) * 2
+
+    fast = compile_for(target, ramp, 5, dynamic_shapes=(Dim.DYNAMIC,))
+    for length in 5, 5, 3, 3, 5:
+        assert_close(fast(length), ramp(length))
+
+
 def test_a_size_of_one_or_none_is_traced_anew(target):
     def fn(x):
         return x.squeeze(0).cumsum(-1), x.sum(0)
@@ -265,6 +278,62 @@ def test_a_function_writes_to_what_it_closes_over(target):
     fast, expected = compile_for(target, lambda x: total.add_(linear(x)) * 1, x), total.clone()
     for _ in range(3):
         assert_close((fast(x), total), (expected.add_(linear(x).detach()),) * 2)
+
+
+STATE_USES = {
+    "add a number": lambda count: count.add_(1),
+    "add a literal": lambda count: count.add_(torch.tensor(2.0)),
+    "out": lambda count: torch.mul(count, 3, out=count),
+    "write, then item": lambda count: count.add_(1).item(),
+    "item, then write": lambda count: count.item() + count.sub_(3),
+    "item of a sum": lambda count: (count + 1).item(),
+}
+
+
+@pytest.mark.parametrize("use", STATE_USES.values(), ids=STATE_USES)
+@pytest.mark.parametrize("is_attribute", [False, True])
+def test_a_tensor_that_is_no_buffer_is_neither_written_nor_fixed_by_compiling(use, is_attribute, tmp_path):
+    count, twin, x = torch.ones(()), torch.ones(()), torch.randn(3)
+
+    class Counter(nn.Module):
+        def forward(self, x):
+            return x * use(self.count if is_attribute else count)
+
+    model = Counter()
+    if is_attribute:
+        model.count = count
+    fast = fxpasses.compile(model, (x,), options={"interpret": True})
+    assert count == 1
+    for _ in range(3):
+        assert_close(fast(x), x * use(twin))
+        assert_close(count.mul_(2), twin.mul_(2))
+    fxpasses.save(fast, tmp_path / "f.fxp")
+    loaded = fxpasses.load(tmp_path / "f.fxp")
+    for _ in range(2):
+        assert_close(loaded(x), x * use(twin))
+
+
+def test_a_list_is_not_fixed_from_a_tensor_that_may_change():
+    scales = torch.tensor([2, 3])
+    with pytest.raises(InputError, match="Register it as a buffer"):
+        fxpasses.compile(lambda x: x * scales.tolist()[0], (torch.ones(3),))
+
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * self.scales.tolist()[0]
+
+    model = Scaled()
+    model.register_buffer("scales", scales)
+    fast = fxpasses.compile(model, (x := torch.ones(3),))
+    scales.add_(1)
+    assert_close(fast(x), x * 3)
+
+
+def test_weights_that_are_closed_over_give_the_same_kernels():
+    model, x = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 8)), torch.randn(4, 16)
+    own, closed = (fxpasses.compile(fn, (x,), options={"interpret": True}) for fn in (model, lambda x: model(x)))
+    assert len(closed.report.kernels) == len(own.report.kernels) > 0
+    assert_close(closed(x), own(x), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("context", [torch.inference_mode, torch.no_grad, torch.enable_grad])
