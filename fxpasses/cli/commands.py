@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import fxpasses
 from fxpasses import viz
-from fxpasses.cli.models import CommandError, as_a_call, first_line_of, is_saved_file, read_model
-from fxpasses.diagnostics.wording import format_bytes, plural, visible
+from fxpasses.cli.models import CommandError, as_a_call, is_saved_file, read_model
+from fxpasses.diagnostics.wording import first_line_of, format_bytes, plural, visible
 from fxpasses.errors import CompileError, FxpassesError
 from fxpasses.viz.scene import DETAILS
 

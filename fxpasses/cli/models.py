@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from fxpasses.cli.importing import import_file, import_name
+from fxpasses.diagnostics.wording import root_cause
 from fxpasses.errors import FxpassesError
 from fxpasses.standalone.archive import is_saved_model
 
@@ -69,7 +70,7 @@ def _load_file(path: str) -> Any:
             program = torch.export.load(file)
         except Exception as error:
             # torch logs the real cause, tries an older format, and raises about that one.
-            cause = _root_cause(logged[0] if logged else error)
+            cause = root_cause(logged[0] if logged else error).partition(". ")[0].rstrip(".")
             raise CommandError(
                 f"Cannot load {path}: {cause}. If it has custom ops, --import the module that registers them."
             ) from error
@@ -137,13 +138,3 @@ def _logged_errors(name: str) -> Iterator[list[BaseException]]:
         yield errors
     finally:
         logger.removeFilter(divert)
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    return first_line_of(error).partition(". ")[0].rstrip(".")
-
-
-def first_line_of(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -58,7 +58,11 @@ def expression_and_hints(value: Any) -> tuple[Any, dict[Any, Any]]:
 
 def bounds_of(value: torch.SymInt) -> tuple[int | None, int | None]:
     """The least and the most that tracing allows a symbol to be. None is no bound."""
-    bounds = value.node.shape_env.var_to_range[value.node.expr]
+    return ends_of(value.node.shape_env.var_to_range[value.node.expr])
+
+
+def ends_of(bounds: Any) -> tuple[int | None, int | None]:
+    """The same of one of torch's ranges."""
     low, high = (int(end) if end.is_Integer else None for end in (bounds.lower, bounds.upper))
     return low, high
 

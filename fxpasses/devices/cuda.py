@@ -23,6 +23,10 @@ from fxpasses.executable.kernels import Binary, Source, Variant
 from fxpasses.executable.target import Target
 
 
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def cuda_target(
     device_type: str, name: str, arch: int, processors: int, shared_memory: int, cache_bytes: int, tf32: bool
 ) -> Target:
@@ -42,9 +46,8 @@ class CudaBackend(DeviceBackend):
             raise DeviceError(
                 f"fxpasses needs an NVIDIA GPU of compute capability 8.0 or later, and {card.name} is none"
             )
-        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         sizes = card.multi_processor_count, card.shared_memory_per_block_optin, card.L2_cache_size
-        return cuda_target("cuda", card.name, 10 * card.major + card.minor, *sizes, tf32)
+        return cuda_target("cuda", card.name, 10 * card.major + card.minor, *sizes, allows_tf32())
 
     def binary_family(self, device: torch.device) -> str:
         card: Any = torch.cuda.get_device_properties(device)

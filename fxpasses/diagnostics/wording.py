@@ -16,3 +16,12 @@ def plural(count: int, noun: str) -> str:
 def visible(text: str) -> str:
     """Spells out control characters, which XML forbids and a terminal obeys."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def first_line_of(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def root_cause(error: BaseException) -> str:
+    """The first line of the error that it all began with."""
+    return root_cause(error.__cause__) if error.__cause__ else first_line_of(error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class Interface:
     def example(self) -> dict[str, int]:
         return {it.name: it.example for it in self.dimensions}
 
-    @property
+    @cached_property
     def paths(self) -> list[str]:
         return [path for name, nest in self.arguments.items() for path in nest.paths(name)]
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+POINTER_ALIGNMENT = 16  # bytes, which a binary assumes unless its Variant says otherwise
+
 
 @dataclass(frozen=True)
 class Source:

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from fxpasses.compat.exported import guards_of
 from fxpasses.compat.pytrees import keystr, tree_leaves_with_path
-from fxpasses.compat.symbolic_sizes import expression_of, python_source, size_hint
+from fxpasses.compat.symbolic_sizes import ends_of, expression_of, python_source, size_hint
 from fxpasses.errors import FormatError, InputError
 from fxpasses.executable.definition import TensorType
 from fxpasses.executable.formulas import Formula, Number
@@ -69,9 +69,7 @@ def dimensions_of(fakes: Sequence[Any], ranges: Mapping[Any, Any], from_two: boo
                 f"No argument has {symbol} as a size, and {expression} does not give it. Name it with a Dim."
             )
         bounds = ranges.get(symbol)
-        low, high = (
-            (int(end) if end.is_Integer else None for end in (bounds.lower, bounds.upper)) if bounds else (0, None)
-        )
+        low, high = ends_of(bounds) if bounds else (0, None)
         low = 0 if low == 2 and not from_two else low
         example = (size_hint(number) - int(shift)) // int(scale)
         found[symbol] = Dimension(symbol.name, i, dim, low, high, example, int(scale), int(shift))

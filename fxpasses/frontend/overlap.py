@@ -33,10 +33,10 @@ def guarded(
     written = fakes.keys() if written is None else written & fakes.keys()
     # Weights are many, so those that are only read are left out if only weights and buffers are written.
     fakes = {i: fake for i, fake in fakes.items() if i in written or i not in static or not written <= static}
-    if not written or len(fakes) < 2:
-        return compiled
     numbers = [i for i, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]  # all symbolic sizes and strides
-    are_apart = apartness(fakes, numbers, written, groups)
+    are_apart = apartness(fakes, written, numbers, groups)
+    if are_apart is None:
+        return compiled
     merged = [_placement(group, inputs, fakes) for group in groups]
     first, line = min(fakes), first_line(gm.graph.nodes)
 

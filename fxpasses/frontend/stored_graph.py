@@ -18,6 +18,7 @@ from torch import fx
 
 from fxpasses.compat.exported import graph_from_json, graph_to_json, outside_any_trace
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
+from fxpasses.diagnostics.wording import root_cause
 from fxpasses.errors import FormatError, FxpassesError, NotStorable
 from fxpasses.graphs.sources import shortened
 
@@ -67,7 +68,7 @@ def _trim_metadata(data: Any) -> None:
 
 
 def _cause(error: BaseException) -> str:
-    return _cause(error.__cause__) if error.__cause__ else str(error).strip().partition("\n")[0][:300]
+    return root_cause(error)[:300]
 
 
 def _faults(data: Any) -> Iterator[str]:

@@ -15,8 +15,15 @@ Check = Callable[[Sequence[Any]], bool]
 _REMEMBERED = 64  # sets of addresses that were found apart: an allocator hands out the same few again and again
 
 
-def apartness(fakes: Mapping[int, Tensor], numbers: Sequence[int], written: Set[int], merged: list[set[int]]) -> Check:
-    """Checks that no written input meets another. Addresses decide, since two storages can wrap the same memory."""
+def apartness(
+    fakes: Mapping[int, Tensor], written: Set[int], numbers: Sequence[int] = (), merged: Sequence[set[int]] = ()
+) -> Check | None:
+    """Checks that no written input meets another, and is None if none can.
+
+    Addresses decide, since two storages can wrap the same memory.
+    """
+    if not written or len(fakes) < 2:
+        return None
     pick, address = operator.itemgetter(*fakes), Tensor.data_ptr
     extents = {i: _bytes_of(x) for i, x in fakes.items() if all(type(n) is int for n in (*x.shape, *x.stride()))}
     known: set[tuple[int, ...]] = set()

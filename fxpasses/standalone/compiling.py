@@ -15,6 +15,7 @@ from fxpasses.compat.probing import private_apis_for
 from fxpasses.compat.quick_calls import autocast_is_on
 from fxpasses.compiler.cliffs import warn_of_ignored_settings
 from fxpasses.devices import DeviceBackend, backend_for, backend_under
+from fxpasses.devices.cuda import allows_tf32
 from fxpasses.devices.offline import OfflineBackend, cards_named
 from fxpasses.errors import InputError, OptionError
 from fxpasses.executable.structure import describe
@@ -71,11 +72,9 @@ def refuse_autocast() -> None:
 
 
 def _examples(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-    if isinstance(args, dict) and kwargs is None:
-        return (), args
+    if isinstance(args, Mapping) and kwargs is None:  # a tokenizer's is no dict
+        return (), dict(args)
     if not isinstance(args, tuple | list | Tensor | None) or not isinstance(kwargs, Mapping | None):
-        if isinstance(args, Mapping) and kwargs is None:  # as a tokenizer returns it
-            return (), dict(args)
         raise TypeError(f"example_inputs must be a tuple of arguments, such as (x,), and is {describe(args)}.")
     if args is None and kwargs is None:
         raise TypeError("compile needs example_inputs, a tuple of arguments such as (x,), to export this model.")
@@ -108,5 +107,5 @@ def _place_for(card: Any, device: torch.device) -> tuple[torch.device, DeviceBac
     if device.type == "cuda" and torch.cuda.is_available():
         if (backend := backend_for(device)).binary_family(device) == card.platform:
             return device, backend
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return device if device.type == "cuda" else torch.device("cuda", 0), OfflineBackend(card.platform, card, tf32)
+    place = device if device.type == "cuda" else torch.device("cuda", 0)
+    return place, OfflineBackend(card.platform, card, allows_tf32())

@@ -19,9 +19,10 @@ from fxpasses.errors import DeviceError, InputError
 from fxpasses.executable.definition import TensorType
 from fxpasses.executable.formulas import Symbols
 from fxpasses.executable.interface import Interface
+from fxpasses.executable.kernels import POINTER_ALIGNMENT
 from fxpasses.ops.spans import Check, apartness
 from fxpasses.runtime.tensors import conform
-from fxpasses.standalone.builds import Build, Case, Run
+from fxpasses.standalone.builds import Build, Run
 from fxpasses.standalone.checking import checked_sizes, operands_of
 from fxpasses.standalone.weights import require_unchanged
 
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from fxpasses.standalone.stored import Contents
 
 _REMEMBERED = 4096
-_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,7 @@ class CompiledModel:
             or (known.are_apart and not known.are_apart(inputs))
         ):
             return self._here.result.build(iter(self._run_checked(key, operands, inputs)))
-        for i in known.may_be_realigned:
-            if inputs[i].data_ptr() % _ALIGNMENT:
-                inputs[i] = _copy_of(inputs[i])
+        _realign(inputs, known.may_be_realigned)
         return self._here.result.build(iter(known.run(inputs)))
 
     def _run_checked(self, key: tuple[int, ...], operands: Sequence[Any], inputs: list[Any]) -> Sequence[Any]:
@@ -119,28 +117,28 @@ class CompiledModel:
             self._weights_stand = address_test(range(len(self._weights)), [x.data_ptr() for x in self._weights])
         case, first, given = self._build.case_for(sizes), len(sizes), list(inputs)
         tensors = {i: x for i, x in enumerate(given) if isinstance(x, Tensor)}
-        if not _apartness(tensors, case)(given):
+        all_apart = apartness(tensors, written := set(case.written))
+        if all_apart and not all_apart(given):
             return self._run_eagerly("overlapping_inputs", given[first:])
         copied = self._conform(inputs, sizes)
         if case.viewed.intersection(copied):
             return self._run_eagerly("other_strides", given[first:])
 
         own = [i for i in tensors if i < first + len(operands)]
-        movable = (i for i in own if i - first not in interface.steady and i not in {*case.written, *case.viewed})
         returned = {it[0] for it in case.results if not isinstance(it, int)}
-        realigned = tuple(i for i in movable if i not in returned) if self._build.compiles_nothing else ()
+        staying = written | returned | {first + i for i in interface.steady}
+        realigned = tuple(i for i in own if i not in staying) if self._build.compiles_nothing else ()
         run = case.at(sizes)
         if not copied:
             # Weights that are only read were compared with those that are written just now, and have not moved since.
-            if set(own).isdisjoint(case.written):
+            if written.isdisjoint(own):
                 tensors = {i: tensors[i] for i in (*own, *case.written)}
-            are_apart = _apartness(tensors, case) if case.written and own and len(tensors) > 1 else None
+            are_apart = apartness(tensors, written) if own else None
             if len(self._admitted) >= _REMEMBERED:
                 self._admitted.clear()
             like, needs_gradient = [given[i] for i in own], any(given[i].requires_grad for i in own)
             self._admitted[key] = _Admitted(likeness_test(*like), needs_gradient, are_apart, realigned, run)
-        for i in realigned:
-            inputs[i] = _copy_of(inputs[i]) if inputs[i].data_ptr() % _ALIGNMENT else inputs[i]
+        _realign(inputs, realigned)
         leaves = run(list(inputs))
         for i in set(copied).intersection(case.written):
             path = interface.paths[i - first]
@@ -188,9 +186,7 @@ class CompiledModel:
         return f"<CompiledModel({', '.join(self._interface.arguments)}) on {self._build.device}>"
 
 
-def _apartness(tensors: Mapping[int, Tensor], case: Case) -> Check:
-    return apartness(tensors, (), set(case.written), []) if case.written and len(tensors) > 1 else lambda inputs: True
-
-
-def _copy_of(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x.detach())
+def _realign(inputs: list[Any], positions: Sequence[int]) -> None:
+    for i in positions:
+        if (x := inputs[i]).data_ptr() % POINTER_ALIGNMENT:
+            inputs[i] = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x.detach())

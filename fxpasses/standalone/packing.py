@@ -15,7 +15,7 @@ from fxpasses.errors import CompileError, NotStorable
 from fxpasses.executable.definition import Executable
 from fxpasses.executable.formulas import Symbols, value_at
 from fxpasses.executable.helpers import COPY, FILL, SIZED_COPY
-from fxpasses.executable.kernels import Source, Variant
+from fxpasses.executable.kernels import POINTER_ALIGNMENT, Source, Variant
 from fxpasses.executable.literals import resolve
 from fxpasses.executable.plans import Address
 from fxpasses.executable.serial import to_bytes
@@ -28,7 +28,6 @@ from fxpasses.standalone.fitting import custom_ops
 
 LARGEST_TUNED = 4096  # of a size with no bound. Larger ones run the kernels of this one.
 _MOST_RANGES = 128  # for a case. With more, neighbouring octaves share their kernels.
-_ALIGNMENT = 16
 
 Kernel = tuple[Source, Variant]
 
@@ -111,7 +110,7 @@ def _kernels(executable: Executable, bounds: Mapping[str, Bounds]) -> Iterator[K
             pointers = ((i, arg) for i, arg in enumerate(launch.args) if isinstance(arg, Address))
             try:
                 odd = frozenset(
-                    i for i, arg in pointers if (at(starts.get(arg.buffer, 0)) + at(arg.offset)) % _ALIGNMENT
+                    i for i, arg in pointers if (at(starts.get(arg.buffer, 0)) + at(arg.offset)) % POINTER_ALIGNMENT
                 )
                 yield launch.source, Variant(odd, is_wide(launch, at))
             except ZeroDivisionError:  # no call can have these sizes
@@ -120,7 +119,7 @@ def _kernels(executable: Executable, bounds: Mapping[str, Bounds]) -> Iterator[K
 
 def _samples(hints: Symbols, bounds: Mapping[str, Bounds]) -> Sequence[Symbols]:
     """Both ends of the range, and enough sizes below its top for an offset to take every alignment."""
-    steps = range(_ALIGNMENT) if bounds else ()
+    steps = range(POINTER_ALIGNMENT) if bounds else ()
     near_tops = ({name: max(top - step, low) for name, (low, top) in bounds.items()} for step in steps)
     lows = {name: low for name, (low, _) in bounds.items()}
     return [dict(sizes) for sizes in {tuple({**hints, **it}.items()) for it in (lows, *near_tops)}]

@@ -62,6 +62,6 @@ def _require_apart(model: CompiledModel) -> None:
     interface = model._interface
     first = len(interface.dimensions) + len(interface.operands)
     written = {i - first for i in model._builds[0].cases[0].written if i >= first}
-    if written and len(model._weights) > 1:
-        if not apartness(dict(enumerate(model._weights)), (), written, [])(model._weights):
-            raise NotStorable("it writes to a buffer that shares memory with another. Give each memory of its own")
+    are_apart = apartness(dict(enumerate(model._weights)), written)
+    if are_apart and not are_apart(model._weights):
+        raise NotStorable("it writes to a buffer that shares memory with another. Give each memory of its own")
