@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, constant, digits_of, finer_axes, flat_index
 from fxpasses.codegen.ir.masks import simplified
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
@@ -20,6 +22,7 @@ from fxpasses.codegen.ir.values import Apply, Below, Load, Substitution, Value, 
 from fxpasses.codegen.lower.stored import Definitions
 
 _MOST_KERNELS, _MOST_NODES, _MOST_DEPTH = 48, 400, 64
+_MOST_PARTS = 8  # each costs a whole tile's instructions in every turn, even where it is masked off
 _MOST_IN_A_WORD = 32
 _WIDEST_ACCESS = 16  # bytes
 
@@ -64,11 +67,14 @@ def _operand(definitions: Definitions, now: int, step: Product, name: str, is_la
         return min(hint(product(axis.extent for axis in load.axes)), hint(load.buffer.numel)) * load.dtype.itemsize
 
     whole = [load for load in loads if all(not load.axes.isdisjoint(digits[axis]) for axis in (s, k))]
-    if not whole or _is_too_large(value):
+    read = Counter[Buffer]()  # the parts of a concatenation are each small, but together as large as it is
+    for load in whole:
+        read[load.buffer] = min(read[load.buffer] + size(load), hint(load.buffer.nbytes))
+    if not 0 < len(read) <= _MOST_PARTS or _is_too_large(value):
         return None
     main, nbytes = max(whole, key=size), hint(product(axis.extent for axis in stored.axes)) * view.dtype.itemsize
     unit = next((atom for atom, stride in main.index.terms if stride == 1), None)
-    is_narrow = size(main) < nbytes and sum(map(size, loads)) < 2 * nbytes
+    is_narrow = read.total() < nbytes and sum(map(size, loads)) < 2 * nbytes
     is_only_for_products = view.buffer.role == "scratch" and all(
         isinstance(definitions.steps[i], Product) for i in definitions.readers[view.buffer]
     )

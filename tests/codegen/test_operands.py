@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxpasses
 from benchmarks.formats import FORMATS, Format
+from fxpasses.codegen.ir.steps import Product
 from fxpasses.codegen.lower import decompositions
 from fxpasses.codegen.pipeline import lowered, tuned
 from fxpasses.codegen.templates import Selector
@@ -293,6 +294,32 @@ def test_many_rows_expand_each_weight_in_turn_into_one_buffer():
 
     plan = tuned_for(H100, layers, torch.empty(4096, 2048).bfloat16(), *weights).plan
     assert [step in plan.launches for step in plan.steps] == [True, False] * 4, "so the arena gives them one place"
+
+
+def formulas_in(fn, *inputs):
+    graph = make_fx(fn, decompositions(), "fake")(*inputs).graph
+    return [step.formula.name for step in lowered(graph, H100).steps if isinstance(step, Product) and step.formula]
+
+
+@pytest.mark.parametrize("parts", [2, 5, 16])
+@pytest.mark.parametrize("rows", [1, 64])
+@pytest.mark.parametrize("make", [torch.sin, lambda x: F.layer_norm(x, (512,))], ids=["pointwise", "norm"])
+def test_joined_activations_are_not_taken_for_a_packed_weight(parts, rows, make):
+    def head(weight, square, *towers):
+        return F.linear(torch.cat([make(x @ square) for x in towers], -1), weight)
+
+    sizes = (64, 512 * parts), (512, 512), *[(rows, 512)] * parts
+    assert formulas_in(head, *(torch.empty(size, dtype=torch.bfloat16) for size in sizes)) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
+@pytest.mark.parametrize(("parts", "formulas"), [(3, ["b"]), (8, ["b"]), (9, []), (16, [])])
+def test_only_a_few_weights_are_joined_inside_a_product(dtype, parts, formulas):
+    def project(x, *weights):
+        return F.linear(x, torch.cat(weights).to(x.dtype))
+
+    weights = [torch.empty(128, 256, dtype=dtype) for _ in range(parts)]
+    assert formulas_in(project, torch.empty(4, 256, dtype=torch.bfloat16), *weights) == formulas
 
 
 @pytest.mark.parametrize(("name", "block"), [("int2", 4096), ("int8", 2048)])
