@@ -32,7 +32,9 @@ def package(entrant: Entrant, path: Path) -> None:
 
 
 def unpack(entrant: Entrant, path: Path) -> Callable[..., Any]:
-    model = torch._inductor.aoti_load_package(str(path))
+    # By default it first tries each of the CPU's instruction sets in a new process, which can take half a minute.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):
+        model = torch._inductor.aoti_load_package(str(path))
     weights = dict([*entrant.module.named_parameters(), *entrant.module.named_buffers()])
     needed = {name: weights[name] for name in model.get_constant_fqns()}
     model.load_constants(needed, check_full_update=True, user_managed=True)
