@@ -36,6 +36,7 @@ _OPERATIONS = {
     "rem": "{} % {}",
     "sqrt": "libdevice.sqrt_rn({})",
     "quick_exp2": "tl.exp2({})",  # one instruction, which gives zero for a subnormal result
+    "normal_cdf": "prelude.normal_cdf({})",
     "abs": "tl.abs({})",
     "max": "prelude.maximum({}, {})",
     "min": "prelude.minimum({}, {})",

@@ -16,7 +16,7 @@ import torch
 
 from fxpasses.codegen.ir.index import Index
 from fxpasses.codegen.ir.steps import View
-from fxpasses.codegen.ir.values import Const, Value, apply, cast, const, where, wide
+from fxpasses.codegen.ir.values import HALVES, Const, Value, apply, cast, const, where, wide
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.rules import aten, broadcast, number, rule
 from fxpasses.compat.eager_rules import common_dtype
@@ -110,6 +110,11 @@ def _gelu(x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
     return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+def _gelu_of_half(x: Value, approximate: str = "none") -> Value:
+    """erf takes longer than loading and storing 16 bits does."""
+    return x * apply("normal_cdf", x) if approximate == "none" else _gelu(x, approximate)
 
 
 def _elu(x: Value, alpha: Any = 1.0, scale: Any = 1.0, input_scale: Any = 1.0) -> Value:
@@ -223,6 +228,8 @@ def _arithmetic(function: Callable[..., Value], builder: Builder, out: View, *ar
             return NotImplemented
     if function is _power and isinstance(args[1], View):
         function = partial(apply, "pow")  # eager's shortcuts, which differ at -inf, are for a Python number alone
+    if function is _gelu and out.dtype in HALVES:
+        function = _gelu_of_half
     if function is _divide and builder.target.scalar_reciprocal and not kwargs.get("rounding_mode"):
         if not isinstance(args[1], View):
             function = _times_reciprocal

@@ -107,6 +107,18 @@ def test_every_operation_is_right_at_the_edges_and_builds(kernel_target, built, 
         assert compile_binary(source, variant, SM_90).code
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=short)
+def test_gelu_of_every_half_is_eagers_or_as_near_to_the_truth(kernel_target, dtype):
+    x = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
+    actual = kernel_target.compile(lambda x: F.gelu(x))(x.to(kernel_target.device)).cpu()
+    eager = (x.float() * 0.5 * (1 + torch.erf(x.float() * 0.5**0.5))).to(dtype)
+    exact = x.double() * 0.5 * torch.erfc(-x.double() * 0.5**0.5)
+    torch.testing.assert_close(actual, eager, rtol=torch.finfo(dtype).eps, atol=3e-7, equal_nan=True)
+    assert (actual != eager)[x > -2.5].sum() <= 16  # below that, eager's 1 + erf cancels
+    errors = [(it.double() - exact)[(x < -2.5) & x.isfinite()].abs().sum() for it in (actual, eager)]
+    assert errors[0] <= 1.01 * errors[1]
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32], ids=short)
 def test_a_bound_outside_an_integer_type_does_what_it_does_in_eager(kernel_target, dtype, dynamic):
