@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export.pt2_archive._package import AOTICompiledModel
 
 from benchmarks.catalog import WORKLOADS
 from benchmarks.contenders import inductor, load, save
@@ -32,9 +33,8 @@ def package(entrant: Entrant, path: Path) -> None:
 
 
 def unpack(entrant: Entrant, path: Path) -> Callable[..., Any]:
-    # By default it first tries each of the CPU's instruction sets in a new process, which can take half a minute.
-    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):
-        model = torch._inductor.aoti_load_package(str(path))
+    """By the C++ loader. `aoti_load_package` first probes the CPU in new processes, which can take half a minute."""
+    model = AOTICompiledModel(torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1))
     weights = dict([*entrant.module.named_parameters(), *entrant.module.named_buffers()])
     needed = {name: weights[name] for name in model.get_constant_fqns()}
     model.load_constants(needed, check_full_update=True, user_managed=True)
