@@ -8,7 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fxpasses import viz
-from fxpasses.diagnostics.records import KernelInfo, PartitionCode, ProductInfo, StepInfo
+from fxpasses.diagnostics.records import (
+    KernelInfo,
+    PartitionCode,
+    PartitionTiming,
+    PassInfo,
+    ProductInfo,
+    StepInfo,
+    WarningInfo,
+)
 from fxpasses.executable.definition import Executable
 from fxpasses.executable.formulas import value_at
 from fxpasses.executable.kernels import Source
@@ -33,6 +41,9 @@ class GraphRecord:
     code: Mapping[str, PartitionCode]  # by partition name; cuts have no entry
     runs_kernels: bool  # False where ATen runs the partitions, and `code` shows what a GPU would run
     seconds: Mapping[str, float]  # by phase, in order
+    passes: tuple[PassInfo, ...] = ()
+    warnings: tuple[WarningInfo, ...] = ()
+    timings: Mapping[str, PartitionTiming] | None = None  # by the name of a partition or a cut, if it was profiled
 
 
 @dataclass(frozen=True, repr=False)

@@ -105,6 +105,20 @@ class StepInfo:
     name: str  # the kernel's name, or the library op's, as "aten::mm.default"
     kernel: KernelInfo | None
     after: tuple[int, ...]  # the earlier steps that it waits for
+    reads: tuple[ValueInfo, ...] = ()
+    writes: tuple[ValueInfo, ...] = ()
+    modules: tuple[str, ...] = ()  # the innermost nn.Modules of its ops, in the order of the ops
+
+
+@dataclass(frozen=True)
+class SizeInfo:
+    """A symbolic size of a partition, and the range around this call's value that one recording serves."""
+
+    symbol: str  # as it stands in shapes
+    value: int
+    low: int
+    top: int  # equal to `low` if each size needs a recording of its own
+    most: int | None  # that the graph allows, if there is a limit
 
 
 @dataclass(frozen=True)
@@ -126,3 +140,49 @@ class PartitionCode:
     listing: str  # the launch plan, as readable text
     copied: Mapping[str, int] = field(default_factory=dict)  # bytes a replay copies, by input or output name
     exact: tuple[str, ...] = ()  # the ops that make it need a recording for each size, and not one for a range
+    sizes: tuple[SizeInfo, ...] = ()
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds in one call of the model."""
+
+    host_us: float
+    gpu_us: float | None  # None if the host does the work
+    bytes_per_second: float | None = None  # of a generated kernel that memory bounds
+
+
+@dataclass(frozen=True)
+class PartitionTiming:
+    total: Timing
+    steps: tuple[Timing, ...] = ()  # one for each step of its code. A cut has none, nor has a partition that ATen ran.
+
+
+@dataclass(frozen=True)
+class WarningInfo:
+    """An FxpassesWarning that a graph gave cause for."""
+
+    message: str
+    source: str | None = None
+    partitions: tuple[str, ...] = ()  # the names of those that it is about. With none, it is about the whole graph.
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    """A place where a rewrite's pattern almost matched."""
+
+    node: str
+    reason: str
+    source: str | None = None
+
+    def __str__(self) -> str:
+        return visible(f"{self.node}: {self.reason}" + (f" ({self.source})" if self.source else ""))
+
+
+@dataclass(frozen=True)
+class PassInfo:
+    """What one of the user's passes did to one graph."""
+
+    name: str
+    matches: int | None = None  # None unless it is a rewrite
+    near_misses: tuple[NearMiss, ...] = ()
