@@ -22,8 +22,8 @@ from fxpasses.codegen.lower import decompositions
 from fxpasses.compiler.assembly import assemble
 from fxpasses.compiler.boundary import Boundary
 from fxpasses.compiler.context import CompileContext
+from fxpasses.compiler.describing import describe
 from fxpasses.compiler.generation import PlanGenerator
-from fxpasses.compiler.report import describe
 from fxpasses.devices import InterpreterBackend
 from fxpasses.executable.serial import to_bytes
 from fxpasses.executable.verifier import verify_executable

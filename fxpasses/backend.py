@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +22,7 @@ from fxpasses.options import parse_options
 from fxpasses.partition import main_device
 
 if TYPE_CHECKING:
-    from fxpasses.compiler.report import GraphRecord, Report
+    from fxpasses.compiler.report import Report
 
 
 class _Backend:
@@ -71,20 +72,21 @@ def explain(
     mode: str | None = None,
     dynamic: bool | None = None,
     fullgraph: bool = False,
+    profile: bool = False,
 ) -> Callable[..., Report]:
     """Returns a function that compiles `model` for its arguments, calls it once, and returns a `Report`.
 
-    The keywords are `torch.compile`'s. Each call compiles afresh, and leaves other compiled functions as they were.
+    With `profile` it calls the model up to 12 more times, to time each kernel, library call and cut. The other
+    keywords are `torch.compile`'s. Each call compiles afresh, and leaves other compiled functions as they were.
     """
     if not callable(model):
         remedy = " Pass its .module()." if hasattr(model, "graph_signature") else ""
         raise TypeError(f"explain takes a module or a function, but got a {type(model).__name__}.{remedy}")
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        from fxpasses.compiler.report import Report
+        from fxpasses.compiler.explaining import Witness
 
-        records: list[GraphRecord] = []
-        backend = make_backend(records.append)
+        backend = make_backend(witness := Witness())
         original = uncompiled(model)
         settings = None if options is None else dict(options)
         with private_apis_for("`explain`"), leaving_no_trace(backend):
@@ -92,12 +94,11 @@ def explain(
                 original, backend=backend, options=settings, mode=mode, dynamic=dynamic, fullgraph=fullgraph
             )
             try:
-                compiled(*args, **kwargs)
+                return witness.report_of(partial(compiled, *args, **kwargs), profile)
             except BackendCompilerFailed as error:
                 inner = error.inner_exception
                 if isinstance(inner, FxpassesError) and not isinstance(inner, CompileError | TemplateError):
                     raise inner from None  # bad input: say just that
                 raise
-        return Report(tuple(records))
 
     return run

@@ -33,7 +33,7 @@ def write_launch(group: Sequence[Tiled], unchanging: Set[Buffer], target: Target
     """The source, and its arguments: Pointers and symbolic numbers. It may load from `unchanging` before it waits."""
     bodies = [write_body(tiled, unchanging, target) for tiled in group]
     helpers, entry = ([], bodies[0]) if len(group) == 1 else _dispatch(bodies, [tiled.programs for tiled in group])
-    ops = tuple(dict.fromkeys(op for tiled in group for op in tiled.kernel.ops))
+    ops = tuple(dict.fromkeys(op for tiled in group for op in tiled.kernel.op_names))
     tiling = group[0].tiling
     template, stages = (tiling.template, tiling.stages) if tiling else (None, 1)
     entry = _reading_sizes(entry, programs_of(group), target)

@@ -10,6 +10,7 @@ import sympy
 
 from fxpasses.codegen.emit.body import can_load_early
 from fxpasses.codegen.emit.expressions import Pointer
+from fxpasses.codegen.emit.footprints import footprint
 from fxpasses.codegen.emit.launches import programs_of, reach_of, write_launch
 from fxpasses.codegen.emit.overwrites import overwrites
 from fxpasses.codegen.ir.buffers import Buffer, span
@@ -35,7 +36,8 @@ def emit(program: Program[ScheduledStep], target: Target, decisions: tuple[Decis
         else writer.launch(step.members, unchanging if i else frozenset(), target, tuple(sorted(after)))
         for i, (step, after) in enumerate(zip(program.steps, predecessors(program.steps), strict=True))
     ]
-    return LaunchPlan(writer.specs(program.outputs, written), inputs, outputs, tuple(steps), writer.hints, decisions)
+    buffers, footprints = writer.specs(program.outputs, written), tuple(map(footprint, program.steps))
+    return LaunchPlan(buffers, inputs, outputs, tuple(steps), writer.hints, decisions, footprints)
 
 
 class _PlanWriter:

@@ -16,7 +16,7 @@ from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis
 from fxpasses.codegen.ir.node import Node, walk
 from fxpasses.codegen.ir.sizes import Size
-from fxpasses.codegen.ir.steps import Call, Product, Store
+from fxpasses.codegen.ir.steps import Call, Origin, Product, Store
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import HALVES, TRUE, Apply, Const, Dot, Load, Value
 
@@ -65,7 +65,7 @@ class Attention:
     rows: Axis
     columns: Axis
     sums: tuple[Sum, ...]
-    ops: tuple[str, ...]
+    ops: tuple[Origin, ...]
     softmax: Softmax | None = None
     shown: Value = TRUE  # a pair for which it is false has no weight
     listings: tuple[Listing, ...] = ()  # with none, any column may matter

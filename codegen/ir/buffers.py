@@ -24,6 +24,11 @@ class Buffer:
     alias_of: Buffer | None = field(default=None, repr=False)  # an earlier input that may overlap this one
     rewritten: bool = False  # written in place, or with gaps, so that no single store defines it
     in_parts: bool = False  # defined by several stores that do not overlap, and so need no order
+    sizes: tuple[Size, ...] | None = None  # of the tensor that it was made for, which reports show
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return (self.numel,) if self.sizes is None else self.sizes
 
     @cached_property
     def nbytes(self) -> Size:

@@ -17,6 +17,8 @@ from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import TRUE, Dot, Load, Reduce, Scan, Value, cast
 from fxpasses.ops.nests import leaves
 
+Origin = tuple[str, int]  # an op's name, and the position of its node among the graph's calls
+
 
 @dataclass(frozen=True)
 class View:
@@ -74,7 +76,7 @@ class Kernel:
 
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
-    ops: tuple[str, ...]  # the ops that it came from
+    ops: tuple[Origin, ...]
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -109,6 +111,10 @@ class Kernel:
     def numel(self) -> Size:
         return product(axis.extent for axis in self.axes)
 
+    @cached_property
+    def op_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for name, _ in self.ops))
+
     @property
     def shares(self) -> int:
         return max(store.shares for store in self.stores)
@@ -118,7 +124,7 @@ class Kernel:
         return replace(self, axes=self.axes if axes is None else tuple(axes), stores=stores)
 
 
-def loop_nest(store: Store, axes: Sequence[Axis], ops: Sequence[str]) -> Kernel:
+def loop_nest(store: Store, axes: Sequence[Axis], ops: Sequence[Origin]) -> Kernel:
     """A kernel of one store, with its axes in the order in which the store runs through memory."""
     ordered = sorted(axes, key=lambda axis: -abs(hint(store.index.stride(axis))) or -float("inf"))
     return Kernel(tuple(ordered), (store,), tuple(dict.fromkeys(ops)))
@@ -136,6 +142,7 @@ class Call:
     opaque: bool = False  # not one of ATen's own ops, so that it may do anything
     random: bool = False
     site: str = ""  # the node that it came from
+    ops: tuple[Origin, ...] = ()
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -163,7 +170,7 @@ class Operand:
     bits: float  # loaded for each element, scales aside
     run: int  # the steps whose bits are 16 bytes, or 0 if a thread could load those only in small pieces
     across: bool  # neighbours in memory do not lie along K
-    ops: tuple[str, ...]
+    ops: tuple[Origin, ...]
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -181,7 +188,7 @@ class Product:
     bias: View | None
     alpha: float
     beta: float
-    ops: tuple[str, ...]
+    ops: tuple[Origin, ...]
     scales: tuple[View, ...] = ()
     library: Call | None = None  # of an op that is none of the first four
     formula: Operand | None = None
@@ -236,7 +243,7 @@ class Tiled:
     lane: Axis | None = None  # of a kernel of Loops, which a template has tiled itself: runs along a turn's block
 
     @property
-    def ops(self) -> tuple[str, ...]:
+    def ops(self) -> tuple[Origin, ...]:
         return self.kernel.ops
 
     @property

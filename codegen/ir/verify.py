@@ -14,7 +14,7 @@ def verify(program: Program[StepT], stage: str) -> Program[StepT]:
         if isinstance(step, Kernel | Tiled):
             kernel = step if isinstance(step, Kernel) else step.kernel
             if fault := (_loop_fault(kernel) if kernel is step else None) or _type_fault(kernel):
-                raise CompileError(f"after {stage}, the kernel for {', '.join(kernel.ops)} {fault}")
+                raise CompileError(f"after {stage}, the kernel for {', '.join(kernel.op_names)} {fault}")
     return program
 
 

@@ -109,7 +109,7 @@ class _Finder:
         total = Sum(score, self.operand(v, [*column, e.index]), e, out.load([*row, e.index]))
         shown = below(n.index - m.index, 1) if given["is_causal"] else TRUE
         batch = tuple(axis for axis in axes if axis.extent != 1)
-        step = Attention("sdpa", batch, m, n, (total,), (op_name(call.target),), Softmax(), shown, library=call)
+        step = Attention("sdpa", batch, m, n, (total,), call.ops, Softmax(), shown, library=call)
         return _tidied(step)
 
     def written_out(self, second: Product) -> Attention | None:

@@ -13,7 +13,7 @@ from fxpasses.codegen.ir.buffers import Buffer, span
 from fxpasses.codegen.ir.index import Axis, Index, coordinates, dense_order, dense_strides, solve, unflatten
 from fxpasses.codegen.ir.program import LoweredStep
 from fxpasses.codegen.ir.sizes import Size, hint, normal, product
-from fxpasses.codegen.ir.steps import Kernel, Store, View, loop_nest
+from fxpasses.codegen.ir.steps import Kernel, Origin, Store, View, loop_nest
 from fxpasses.codegen.ir.values import (
     HALVES,
     TRUE,
@@ -46,21 +46,21 @@ class Builder:
     def __init__(self, target: Target, deterministic: bool) -> None:
         self.target, self.deterministic = target, deterministic
         self.steps: list[LoweredStep] = []
-        self.ops: list[str] = []  # the op being lowered, after those whose formulas it has taken in
-        self.name = ""
+        self.ops: list[Origin] = []  # the op being lowered, after those whose formulas it has taken in
+        self.name, self.position = "", 0
         self._formulas: dict[Buffer, Kernel] = {}  # read by substitution
         self._pending: dict[Buffer, Kernel] = {}  # not stored so far
         self._readers: dict[Buffer, list[Buffer]] = defaultdict(list)  # the formulas defined on each storage
         self._iterations = 0
 
     def begin(self, name: str, op: str) -> None:
-        self.name, self.ops = name, [op]
+        self.name, self.ops = name, [(op, self.position)]
 
     def allocate(
         self, sizes: Sequence[Size], dtype: torch.dtype, strides: Sequence[Size] | None = None, role: Role = "scratch"
     ) -> View:
         strides = dense_strides(sizes) if strides is None else strides
-        buffer = Buffer(self.name, role, dtype, span(sizes, strides))
+        buffer = Buffer(self.name, role, dtype, span(sizes, strides), sizes=tuple(sizes))
         return View(buffer, dtype, tuple(sizes), tuple(strides))
 
     def read(self, view: View, at: Sequence[Index], mask: Value = TRUE) -> Value:
@@ -140,7 +140,7 @@ class Builder:
         if half is store.value or half.dtype.itemsize >= store.value.dtype.itemsize:
             self.store(view)
             return
-        buffer = Buffer(view.buffer.name, "scratch", half.dtype, view.buffer.numel)
+        buffer = Buffer(view.buffer.name, "scratch", half.dtype, view.buffer.numel, sizes=view.buffer.sizes)
         self.steps.append(replace(kernel, stores=(Store(buffer, store.index, half),)))
         widened = replace(store, value=cast(Load(buffer, half.dtype, store.index, TRUE), store.value.dtype))
         self._formulas[view.buffer] = self._pending[view.buffer] = replace(kernel, stores=(widened,), ops=())
@@ -170,7 +170,7 @@ class Builder:
 
     def copy_bits(self, source: Buffer, role: Role) -> Buffer:
         """Copies a whole buffer, whatever type its elements have."""
-        copy = Buffer(source.name, role, source.dtype, source.numel)
+        copy = Buffer(source.name, role, source.dtype, source.numel, sizes=source.sizes)
         word = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(source.dtype.itemsize, torch.int64)
         word = source.dtype if source.dtype in (*HALVES, torch.float32) else word  # so that the copy can fuse
         count = normal(source.numel * (source.dtype.itemsize // word.itemsize))

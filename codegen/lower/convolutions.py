@@ -41,7 +41,8 @@ def _convolution(builder: Builder, out: View, x: View, weight: View, bias: View 
     # cuDNN takes no bias, so eager too rounds the sum and then adds it, in a kernel of its own.
     sums, dtype = builder.allocate(out.sizes, out.dtype, out.strides, "result"), wide(out.dtype)
     arguments = builder.store(x), builder.store(weight), None, *settings
-    builder.steps.append(Call(aten.convolution.default, arguments, {}, (sums,), site=builder.name))
+    call = Call(aten.convolution.default, arguments, {}, (sums,), site=builder.name, ops=tuple(builder.ops))
+    builder.steps.append(call)
     return builder.define(out, lambda at: cast(sums.load(at), dtype) + cast(builder.read(bias, at[1:2]), dtype))
 
 
@@ -49,4 +50,4 @@ def writing_in_place(call: Call) -> Call | None:
     """A convolution that writes to memory which it is given, for a result that would else be copied there."""
     if call.target is not aten.convolution.default or call.args[2] is not None or (out := call.results[0]) is None:
         return None
-    return Call(aten.convolution.out, call.args, {"out": out}, mutates=(out.buffer,), site=call.site)
+    return Call(aten.convolution.out, call.args, {"out": out}, mutates=(out.buffer,), site=call.site, ops=call.ops)

@@ -45,6 +45,7 @@ def lower(graph: fx.Graph, target: Target, deterministic: bool) -> Program[Lower
         except Exception as error:
             where = f"\n{node.stack_trace}" if node.stack_trace else ""
             raise CompileError(f"fxpasses could not lower {node.format_node()}: {error!r}{where}") from error
+        lowering.builder.position += node.op.startswith("call_")
     return Program(tuple(lowering.inputs), lowering.outputs, tuple(lowering.builder.steps))
 
 
@@ -72,7 +73,6 @@ class Lowering:
         self.values: dict[fx.Node, Any] = {}
         self.inputs: list[View | Size | None] = []
         self.outputs: tuple[Any, ...] = ()
-        self.whole_sizes: dict[Buffer, tuple[Any, ...]] = {}
         self.first_input: dict[int, Buffer] = {}
         self.makers: dict[Buffer, int] = {}  # the step that allocates each library call's result
         self.readers, self.wanted_whole = _count_readers(graph)
@@ -116,7 +116,6 @@ class Lowering:
             return None
         sizes = _sizes(fake.shape)
         view = self.builder.allocate(sizes, fake.dtype, [distance_of(n, sizes) for n in fake.stride()], role)
-        self.whole_sizes[view.buffer] = sizes
         return replace(view, conjugated=fake.is_conj(), negated=fake.is_neg())
 
     def input(self, fake: torch.Tensor) -> View:
@@ -129,7 +128,7 @@ class Lowering:
         """Any view op at all: torch has already worked out its sizes and strides."""
         if fake.dtype != base.dtype:
             self.builder.prepare_write(base)  # its formula and its store are no longer of the type that is read
-        distance = partial(distance_of, sizes=self.whole_sizes.get(base.buffer, ()))
+        distance = partial(distance_of, sizes=base.buffer.sizes or ())
         start = normal((base.offset - distance(source.storage_offset())) * base.dtype.itemsize)
         whole = quotient(start, fake.dtype.itemsize)
         shift = floor_div(start, fake.dtype.itemsize) if whole is None else whole
@@ -204,7 +203,8 @@ class Lowering:
         opaque, random = not is_builtin(target), call is not None and call.draws()
         written = tuple(view.buffer for view in mutated)
         self.makers |= {view.buffer: len(self.builder.steps) for view in allocated if view}
-        self.builder.steps.append(Call(target, args, kwargs, tuple(allocated), written, opaque, random, node.name))
+        origin = node.name, tuple(self.builder.ops)
+        self.builder.steps.append(Call(target, args, kwargs, tuple(allocated), written, opaque, random, *origin))
         return value
 
     def finish(self, outputs: list[Any]) -> tuple[Any, ...]:
@@ -221,7 +221,8 @@ class Lowering:
             if not others and self.is_better_alone(first):
                 # Only the part that leaves is stored, so that the rest can stay in registers.
                 extent = normal(first.offset + span(first.sizes, first.strides))
-                moved[first] = replace(first, buffer=Buffer(buffer.name, "output", first.dtype, extent))
+                part = Buffer(buffer.name, "output", first.dtype, extent, sizes=first.sizes)
+                moved[first] = replace(first, buffer=part)
                 builder.store(builder.define(moved[first], lambda at, first=first: builder.read(first, at)))  # type: ignore[misc]
             elif buffer.role == "result" and not self.can_be_given(buffer):
                 copy = builder.copy_bits(buffer, "output")

@@ -59,7 +59,7 @@ def _due(steps: Sequence[Tiled | Call], before: list[set[int]], earliest: list[i
 
 def _fits(group: list[Tiled], new: Tiled, target: Target) -> bool:
     members = [*group, new]
-    shapes = {(member.dims, member.kernel.ops) for member in members}
+    shapes = {(member.dims, member.kernel.op_names) for member in members}
     buffers = sum(len(member.reads | member.writes) for member in members)
     if len(shapes) > _MAX_SHAPES or buffers > _MAX_BUFFERS:
         return False

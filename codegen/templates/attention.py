@@ -106,7 +106,7 @@ def _partials(step: Attention, shares: Axis, name: str, *feature: Axis) -> Load:
     """Where each share leaves one of its running values."""
     axes = [axis for axis in (*step.batch, step.rows, shares, *feature) if axis.extent != 1]
     sizes = [axis.extent for axis in axes]
-    buffer = Buffer(name, "scratch", torch.float32, product(sizes), rewritten=True)
+    buffer = Buffer(name, "scratch", torch.float32, product(sizes), rewritten=True, sizes=tuple(sizes))
     return Load(buffer, torch.float32, weighted_sum(axes, dense_strides(sizes)), TRUE)
 
 

@@ -82,7 +82,7 @@ def _decompose_k(product: Product, tiling: Tiling, parameters: Parameters) -> li
         shares = -(-length // k.extent)  # rounding each share up to whole blocks may leave the last ones empty
     sizes = (shares, *product.out.sizes)
     dtype = torch.float32 if product.out.dtype.is_floating_point else torch.int32
-    buffer = Buffer("partials", "scratch", dtype, size_product(sizes), rewritten=True)
+    buffer = Buffer("partials", "scratch", dtype, size_product(sizes), rewritten=True, sizes=sizes)
     partials = View(buffer, dtype, sizes, dense_strides(sizes))
 
     def share(at: list[Index]) -> Value:
@@ -101,7 +101,7 @@ def _decompose_k(product: Product, tiling: Tiling, parameters: Parameters) -> li
 
 def library_call(product: Product) -> Call:
     if product.library is not None:
-        return product.library
+        return replace(product.library, ops=product.ops)
     batched = product.op in ("bmm", "baddbmm")
 
     def plain(view: View, rank: int = 2 + batched) -> View:
@@ -116,7 +116,7 @@ def library_call(product: Product) -> Call:
         args = (plain(bias, 1) if bias.sizes[:2] == (1, 1) else plain(bias), *args)
         kwargs |= {"alpha": product.alpha, "beta": product.beta if product.bias else 0}
         op = "baddbmm" if batched else "addmm"
-    return Call(getattr(torch.ops.aten, op).out, args, kwargs, mutates=(product.out.buffer,))
+    return Call(getattr(torch.ops.aten, op).out, args, kwargs, mutates=(product.out.buffer,), ops=product.ops)
 
 
 def _attend(step: Attention, tiling: Tiling, parameters: Parameters) -> list[ExpandedStep]:

@@ -92,7 +92,7 @@ class Selector:
                 yield step
                 continue
             neighbours = readers[step.out.buffer]
-            ops = [op for kernel in neighbours if kernel.row is None for op in kernel.ops]
+            ops = [op for kernel in neighbours if kernel.row is None for op in kernel.op_names]
             fused = tuple(dict.fromkeys(op.split("::")[1].split(".")[0] for op in ops))
             absorbed = all(k.row or any(after.row for b in k.writes for after in readers[b]) for k in neighbours)
             facts = fused, self.target.tf32, columns[step], absorbed and bool(fused)

@@ -11,7 +11,7 @@ from fxpasses.codegen.ir.freezing import freeze
 from fxpasses.codegen.ir.index import Axis, Index
 from fxpasses.codegen.ir.node import Node, Rewriter
 from fxpasses.codegen.ir.program import LoweredStep, Program
-from fxpasses.codegen.ir.steps import Kernel, Product, Store, View, loop_nest
+from fxpasses.codegen.ir.steps import Kernel, Origin, Product, Store, View, loop_nest
 from fxpasses.codegen.ir.values import FALSE, TRUE, Indirect, Load
 
 
@@ -54,7 +54,7 @@ def with_every_block(step: Attention, before: Sequence[LoweredStep]) -> Program[
     return _on_its_own([*steps, *copies], [buffer for copy in copies for buffer in copy.writes])
 
 
-def _copy(buffer: Buffer, ops: tuple[str, ...]) -> Kernel:
+def _copy(buffer: Buffer, ops: tuple[Origin, ...]) -> Kernel:
     x, copy = Axis("x", buffer.numel), Buffer(buffer.name, "output", buffer.dtype, buffer.numel)
     return Kernel((x,), (Store(copy, x.index, Load(buffer, buffer.dtype, x.index, TRUE)),), ops)
 

@@ -22,6 +22,7 @@ from fxpasses.compiler.cliffs import warn_of_unfused_ops
 from fxpasses.compiler.compiled import CompiledGraph
 from fxpasses.compiler.context import CompileContext
 from fxpasses.devices import DeviceBackend
+from fxpasses.diagnostics import notices
 from fxpasses.diagnostics.counters import COUNTERS
 from fxpasses.executable.definition import Executable
 from fxpasses.executable.kernels import Binary
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("fxpasses")
 
-Observer = Callable[["GraphRecord"], None]
+Observer = Callable[["GraphRecord", CompiledGraph], None]
 
 
 class Compiler:
@@ -141,19 +142,22 @@ class Compiler:
             COUNTERS.cache_hits += from_cache
             COUNTERS.cache_misses += not from_cache
         kind, plan = compiled.executable.kind, compiled.plan
-        warn_of_unfused_ops(plan, is_backward=kind == "backward")
+        with notices.collecting() as warned:
+            warn_of_unfused_ops(plan, is_backward=kind == "backward")
         phases = ", ".join(f"{phase} {spent:.2f} s" for phase, spent in seconds.items())
         log.info("%s graph of %d partitions: %s", kind, len(plan.partitions), phases)
         if self.is_watched:
+            from fxpasses.compiler.describing import describe, placed
             from fxpasses.compiler.dump import dump
-            from fxpasses.compiler.report import GraphRecord, describe
+            from fxpasses.compiler.report import GraphRecord
 
-            code = describe(compiled.preview or compiled.executable, plan)
-            record = GraphRecord(kind, str(context.device), plan, code, context.runs_kernels, seconds)
+            code = describe(compiled.preview or compiled.executable, plan, self.options.capture_sizes)
+            facts = context.runs_kernels, seconds, (), placed(warned, plan)
+            record = GraphRecord(kind, str(context.device), plan, code, *facts)
             if self.options.dump_dir is not None:
                 dump(record, self.options.dump_dir, self._listings(compiled))
             if self.observer is not None:
-                self.observer(record)
+                self.observer(record, compiled)
         self.started = time.perf_counter()
 
     def _listings(self, compiled: CompiledGraph) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,17 +13,9 @@ from fxpasses.diagnostics.records import (
     PartitionTiming,
     PassInfo,
     ProductInfo,
-    StepInfo,
     WarningInfo,
 )
-from fxpasses.executable.definition import Executable
-from fxpasses.executable.formulas import value_at
-from fxpasses.executable.kernels import Source
-from fxpasses.executable.plans import KernelLaunch, LaunchPlan, TensorRef
-from fxpasses.executable.stages import RunPlan
-from fxpasses.executable.text import plan_text
 from fxpasses.partition.plan import Plan
-from fxpasses.runtime.sizing import staged_at_first
 from fxpasses.viz.graphs import distinct_kernels, read_graphs
 from fxpasses.viz.summary import as_text, headline, summarize
 
@@ -99,30 +90,3 @@ class Report:
 
     def _repr_html_(self) -> str:
         return viz.notebook(self)
-
-
-def describe(executable: Executable, plan: Plan) -> dict[str, PartitionCode]:
-    """The code of each captured stage."""
-    partitions = {partition.name: partition for partition in plan.partitions}
-    shared = {launches: _code_of(launches) for launches in executable.plans}
-    described = {}
-    for stage in executable.stages:
-        if isinstance(run := stage.steps[-1], RunPlan):
-            partition, launches = partitions[stage.name], run.plan
-            nbytes = [value_at(buffer.nbytes, launches.hints) for buffer in launches.buffers]
-            staged = staged_at_first(executable, run, nbytes.__getitem__)
-            values = zip((*partition.inputs, *partition.outputs), (*launches.inputs, *launches.outputs), strict=True)
-            names = {ref.buffer: value.name for value, ref in reversed(list(values)) if isinstance(ref, TensorRef)}
-            copied = {name: nbytes[b] for b, name in names.items() if b in staged}
-            exact = tuple(dict.fromkeys(call.name for call in run.exact_calls))
-            described[stage.name] = dataclasses.replace(shared[launches], copied=copied, exact=exact)
-    return described
-
-
-def _code_of(plan: LaunchPlan) -> PartitionCode:
-    def kernel(source: Source) -> KernelInfo:
-        return KernelInfo(source.name, source.text, source.template, source.ops)
-
-    steps = (StepInfo(s.name, kernel(s.source) if isinstance(s, KernelLaunch) else None, s.after) for s in plan.steps)
-    products = (ProductInfo(d.product, d.template, d.parameters, d.origin) for d in plan.decisions)
-    return PartitionCode(tuple(steps), tuple(products), plan_text(plan))

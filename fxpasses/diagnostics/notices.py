@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 from fxpasses.diagnostics.counters import COUNTERS
 from fxpasses.errors import FxpassesWarning
 
+Notice = tuple[str, str | None]  # a message, and the user's line
+
 _NOT_THE_USERS = ("fxpasses", "torch", "contextlib", "functools")
 _GIVEN: set[Hashable] = set()
+_COLLECTORS: dict[object, dict[Notice, None]] = {}
 
 # Why a call of a whole graph runs eagerly: the cause, and the remedy.
 _EAGER = {
@@ -39,6 +43,7 @@ _EAGER = {
 
 def warn(message: str, line: str | None = None) -> None:
     """`line` is where the traced program does it, as "model.py:12: y = x @ w"."""
+    _collect(message, line)
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and frame.f_globals.get("__name__", "fxpasses").partition(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
@@ -47,9 +52,25 @@ def warn(message: str, line: str | None = None) -> None:
 
 def warn_once(message: str, line: str | None = None) -> None:
     """Once until `forget`, however many graphs have the same cause."""
+    _collect(message, line)
     if (message, line) not in _GIVEN:
         _GIVEN.add((message, line))
         warn(message, line)
+
+
+@contextmanager
+def collecting() -> Iterator[dict[Notice, None]]:
+    """Yields the warnings that there is cause for meanwhile, in order, even those that were given before."""
+    found = _COLLECTORS[key := object()] = dict[Notice, None]()
+    try:
+        yield found
+    finally:
+        del _COLLECTORS[key]
+
+
+def _collect(message: str, line: str | None) -> None:
+    for found in list(_COLLECTORS.values()):
+        found[message, line] = None
 
 
 def runs_eagerly(reason: str, line: str | None) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from fxpasses.executable.formulas import Number, symbols_used
+import torch
+
+from fxpasses.executable.formulas import Number, Symbols, symbols_used, value_at
 from fxpasses.executable.helpers import FILL
 from fxpasses.executable.kernels import Source
 from fxpasses.executable.layouts import Layout
@@ -17,6 +20,8 @@ from fxpasses.ops.nests import leaves
 # The caller provides inputs, outputs and scratch. A library call allocates its results.
 Role = Literal["input", "output", "scratch", "result"]
 Cell = tuple[Number, bool]  # a number that kernels load, and whether they load it as a float
+
+_RIDGE = 64  # multiplications: a GPU's matrix units do at least as many in the time that a byte takes to arrive
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,37 @@ class Decision:
     origin: str  # "table", "autotune" or "heuristic"
 
 
+@dataclass(frozen=True)
+class Touch:
+    """A tensor that a step reads or writes."""
+
+    name: str
+    dtype: torch.dtype
+    sizes: tuple[Number, ...]
+    reached: tuple[Number, ...]  # bytes, by each of a kernel's accesses. They may overlap.
+
+    def nbytes(self, symbols: Symbols) -> int:
+        return math.prod(value_at(size, symbols) for size in self.sizes) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What reports say of a step."""
+
+    nodes: tuple[int, ...]  # the positions, among the partition's calls, of those that it came from
+    reads: tuple[Touch, ...]
+    writes: tuple[Touch, ...]
+    multiplications: tuple[Number, ...] | None  # in each of its matrix products. None if its work is not known.
+
+    def bytes_if_memory_bound(self, symbols: Symbols) -> int:
+        """Otherwise 0."""
+        if self.multiplications is None:
+            return 0
+        touches = (*self.reads, *self.writes)
+        moved = sum(min(it.nbytes(symbols), sum(value_at(n, symbols) for n in it.reached)) for it in touches)
+        return moved if sum(value_at(n, symbols) for n in self.multiplications) <= _RIDGE * moved else 0
+
+
 @dataclass(frozen=True, eq=False)
 class LaunchPlan:
     """Partitions that are alike share one."""
@@ -117,6 +153,7 @@ class LaunchPlan:
     steps: tuple[KernelLaunch | LibraryCall, ...]
     hints: Mapping[str, int]  # the value of each symbol that it was tuned for. It is right at any other.
     decisions: tuple[Decision, ...] = ()
+    footprints: tuple[Footprint, ...] = ()  # one for each step, unless it was joined from several plans
 
     @cached_property
     def launches(self) -> tuple[KernelLaunch, ...]:

@@ -24,7 +24,7 @@ from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import TORCH_CONSTANTS, Opaque
 from fxpasses.executable.target import Target
 
-VERSION = 3
+VERSION = 4
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ _RECORDS: dict[str, Any] = {
         *(plans.BufferSpec, plans.TensorRef, plans.Address, plans.KernelLaunch, plans.LibraryCall, plans.Decision),
         *(stages.ValueRef, stages.CallOp, stages.CheckLayout, stages.CheckShape, stages.CopyIfHeld, stages.MakeView),
         *(definition.Symbol, definition.TensorType, definition.Input, definition.Output, definition.Allocation),
-        *(plans.LaunchPlan, stages.RunPlan, stages.Stage, definition.Executable),
+        *(plans.Touch, plans.Footprint, plans.LaunchPlan, stages.RunPlan, stages.Stage, definition.Executable),
     )
 }
 _FIELDS = {

@@ -8,6 +8,8 @@ from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakSet
 
+from torch.profiler import record_function
+
 from fxpasses.compat.probing import private_apis_for
 from fxpasses.compat.quick_calls import below_autograd, is_profiling, without_autocast
 from fxpasses.executable.definition import Executable
@@ -17,6 +19,7 @@ from fxpasses.runtime.capture_safety import CaptureSafety
 from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.options import RunOptions
 from fxpasses.runtime.ranges import Fit, SizeRange
+from fxpasses.runtime.routine import Label
 from fxpasses.runtime.sizing import SizedExecutable
 from fxpasses.runtime.slow_paths import SlowPathMonitor
 from fxpasses.runtime.streams import StreamState
@@ -53,7 +56,7 @@ class Binder:
         self.instances = Popularity(options.max_recordings)  # by their weights' addresses
         self.lock = threading.RLock()
 
-    def replay(self, fit: Fit, args: list[Any]) -> list[Any] | str:
+    def replay(self, fit: Fit, args: list[Any], label: Label | None = None) -> list[Any] | str:
         if fit.range is None:
             return "capture_sizes"
         self.monitor.calls += 1
@@ -87,7 +90,8 @@ class Binder:
                     binding.choose(exact)
             if fit is not binding.fit:
                 binding.resize(fit)
-            if is_profiling():
+            if label or is_profiling():
+                binding.names["label"] = label or record_function
                 return fit.tuned.routine(binding.around.weights, True).function(binding.names)(args)
             return binding.run(args)
         finally:

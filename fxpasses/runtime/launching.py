@@ -130,6 +130,7 @@ def _awaited(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 Invoke = Callable[[SizedCall, Any], list[Tensor]]
+EachStep = Callable[[list[Any]], Iterator[Any]]  # hands out the steps, and so sees when each begins and ends
 
 
 class SizedPlan:
@@ -175,14 +176,16 @@ class SizedPlan:
         table.fill(contents(self.plan.cells, self.symbols))
         return table
 
-    def run(self, memory: Memory, invoke: Invoke | None = None, hosts: frozenset[int] = frozenset()) -> None:
+    def run(
+        self, memory: Memory, invoke: Invoke | None = None, hosts: frozenset[int] = frozenset(), each: EachStep = iter
+    ) -> None:
         """Runs it with no graph. The scratch that no host takes comes from torch's allocator."""
         lodgers = self.scratch(hosts).lodgers if hosts else {}
         kernels, layouts = self.kernels, self.layouts
         # A kernel that loads the table or the plan's inputs before the one ahead of it ends may overlap only with ours.
         stream, follows_kernel = kernels.backend.stream(kernels.device), False
         table = self.new_table(stream)
-        for step, born, dead in zip(self.steps, self.born, self.dead, strict=True):
+        for step, born, dead in zip(each(self.steps), self.born, self.dead, strict=True):
             for buffer in born:
                 if buffer in lodgers:
                     host, offset = lodgers[buffer]

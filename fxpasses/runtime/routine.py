@@ -13,12 +13,11 @@ import linecache
 import re
 import weakref
 from collections.abc import Callable, Mapping, Set
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType, FunctionType
 from typing import Any
-
-import torch
 
 from fxpasses.compat.operators import unwrapped
 from fxpasses.compat.quick_calls import allocator, below_autograd
@@ -40,6 +39,8 @@ from fxpasses.ops.nests import leaves, map_leaves
 from fxpasses.runtime import references
 from fxpasses.runtime.replay import expendable_roots, launch_failed, watched_roots
 from fxpasses.runtime.tensors import require_shape, view_of
+
+Label = Callable[[str], AbstractContextManager[Any]]
 
 _NUMBERS = itertools.count()
 
@@ -71,7 +72,7 @@ def write_routine(
 ) -> HostRoutine:
     """With `weights` (the inputs whose addresses the caller has checked) it replays; with None it runs uncaptured.
 
-    `labelled` names each stage for torch.profiler.
+    `labelled` runs each stage in the context that the global `label` gives for its name.
     """
     writer = _RoutineWriter(executable, backend, weights)
     body = []
@@ -109,7 +110,6 @@ class _RoutineWriter:
             "allocate": allocator(executable.device),
             "below_autograd": below_autograd,
             "counters": COUNTERS,
-            "label": torch.profiler.record_function,
             "launch_failed": launch_failed,
             "require_shape": require_shape,
             "view_of": view_of,

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.profiler import record_function
 
 from fxpasses.compat.quick_calls import is_profiling
 from fxpasses.devices import DeviceBackend
@@ -22,10 +23,13 @@ from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.launching import kernels_of
 from fxpasses.runtime.options import RunOptions
 from fxpasses.runtime.ranges import Fit, PlanSource, Ranges
-from fxpasses.runtime.routine import write_routine
+from fxpasses.runtime.routine import Label, write_routine
 from fxpasses.runtime.sizing import SizedExecutable
 from fxpasses.runtime.slow_paths import SlowPathMonitor
 from fxpasses.runtime.verification import verified
+
+if TYPE_CHECKING:
+    from fxpasses.runtime.profiling import Stopwatch
 
 _REMEMBERED_FITS, _REMEMBERED_SIZINGS = 4096, 256
 
@@ -60,6 +64,7 @@ class Runner:
         self.uncaptured = lru_cache(_REMEMBERED_SIZINGS)(partial(_uncaptured, sizing))
         self.checker = ArgumentChecker(executable) if is_backward else None
         self.binder = Binder(executable, kernels, options, self.monitor, self.safety, sizing)
+        self.stopwatch: Stopwatch | None = None
         self.whole = None
         if executable.whole and options.conditions and not _why_never_recorded(executable.whole, self.backend, options):
             self.whole = Runner(executable.whole, kernels, options, source, self.safety)
@@ -71,6 +76,8 @@ class Runner:
         sizes = tuple([read(args) for read in self.readers]) if self.readers else ()
         if self.checker and (obstacle := self.checker.obstacle(sizes, args)):
             return self._run_eagerly(obstacle, args)
+        if self.stopwatch:
+            return self._run_timed(self.stopwatch, self.fit(sizes), args)
         if LISTENERS and not self.never:
             for listen in list(LISTENERS):
                 listen(self, dict(zip(self.ranges.symbols, sizes, strict=True)), args)
@@ -108,7 +115,14 @@ class Runner:
     def _run_uncaptured(self, reason: str, fit: Fit, args: list[Any]) -> list[Any]:
         if partitions := len(fit.tuned.executable.runs):
             self.monitor.ran_uncaptured(reason, partitions, fit.tuned.exact_ops)
-        return self.uncaptured(fit, is_profiling())(args)
+        return self.uncaptured(fit, record_function if is_profiling() else None)(args)
+
+    def _run_timed(self, watch: Stopwatch, fit: Fit, args: list[Any]) -> list[Any]:
+        """Always in pieces, as the report shows it."""
+        if watch.kind != "usual":
+            return self.uncaptured(fit, watch.label, watch)(args)
+        outcome = self.never or self.binder.replay(fit, args, watch.label)
+        return self.uncaptured(fit, watch.label)(args) if isinstance(outcome, str) else outcome
 
     def _run_eagerly(self, reason: str, args: list[Any]) -> list[Any]:
         if self.executable.runs:
@@ -143,9 +157,13 @@ def _at_true_sizes(kernels: KernelCache, safety: CaptureSafety | None, fit: Fit)
     return SizedExecutable(fit.tuned.executable, fit.symbols, kernels, safety)
 
 
-def _uncaptured(sizing: Callable[[Fit], SizedExecutable], fit: Fit, labelled: bool) -> Callable[[list[Any]], list[Any]]:
-    sized, stages = sizing(fit), {}
+def _uncaptured(
+    sizing: Callable[[Fit], SizedExecutable], fit: Fit, label: Label | None, watch: Stopwatch | None = None
+) -> Callable[[list[Any]], list[Any]]:
+    """`watch` times each step."""
+    sized, names = sizing(fit), dict[str, Any](label=label)
     for i, run in sized.runs.items():
         name, references = sized.executable.stages[i].name, sized.executable.references
-        stages[f"stage{i}"] = verified(run, name, references[name]) if references else run.run
-    return fit.tuned.routine(None, labelled).function(fit.tuned.names.fixed | fit.names | stages)
+        plain = partial(run.run, each=partial(watch.each_step, name, run.sized)) if watch else run.run
+        names[f"stage{i}"] = verified(run, name, references[name]) if references else plain
+    return fit.tuned.routine(None, label is not None).function(fit.tuned.names.fixed | fit.names | names)

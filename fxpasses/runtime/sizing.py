@@ -19,7 +19,7 @@ from fxpasses.runtime.arena import Life, Packing, pack
 from fxpasses.runtime.buffers import is_given_up
 from fxpasses.runtime.capture_safety import CaptureSafety
 from fxpasses.runtime.kernels import KernelCache
-from fxpasses.runtime.launching import Memory, SizedCall, SizedPlan
+from fxpasses.runtime.launching import EachStep, Memory, SizedCall, SizedPlan
 from fxpasses.runtime.tensors import LayoutChecker, require_memory
 
 _REMEMBERED_NAMES = 1024
@@ -129,9 +129,9 @@ class SizedRun:
     def overwritten(self) -> list[tuple[int, int]]:
         return self.saved_hosts(list(self.step.places))
 
-    def run(self, roots: Sequence[Tensor]) -> None:
+    def run(self, roots: Sequence[Tensor], each: EachStep = iter) -> None:
         hosts = self.hosts if all(is_given_up(roots, *each) for each in self.overwritten) else frozenset()
-        self.sized.run(self.memory(roots), self.safety.invoke if self.safety else None, hosts)
+        self.sized.run(self.memory(roots), self.safety.invoke if self.safety else None, hosts, each)
 
     def rehearse(self, outside: Memory) -> None:
         """Makes each padded call once, on zeros. A library may tune itself for a new size, but not in a capture."""

@@ -18,8 +18,9 @@ from fxpasses.compat.aot_metadata import written_inputs
 from fxpasses.compat.exported import fresh_trace, outside_any_trace
 from fxpasses.compat.probing import private_apis_for
 from fxpasses.compiler.compiled import CompiledGraph
+from fxpasses.compiler.describing import describe
 from fxpasses.compiler.pipeline import Compiler
-from fxpasses.compiler.report import GraphRecord, describe
+from fxpasses.compiler.report import GraphRecord
 from fxpasses.devices import DeviceBackend
 from fxpasses.devices.offline import OfflineBackend
 from fxpasses.errors import InputError
@@ -90,7 +91,7 @@ class LiveBuild(Build):
     def record(self) -> GraphRecord:
         compiled = self.compiled[self.cases[0]]
         executable, plan = compiled.executable, compiled.plan
-        code = describe(executable, plan)
+        code = describe(executable, plan, self.compiler.options.capture_sizes)
         return GraphRecord("inference", str(self.device), plan, code, bool(executable.target), self.seconds)
 
     def store(self, parts: Parts) -> dict[str, Any]:

@@ -55,7 +55,8 @@ class Contents:
 
     def record(self) -> GraphRecord:
         """Only the release that wrote an Executable can read it. Any can read the plan."""
-        from fxpasses.compiler.report import GraphRecord, describe
+        from fxpasses.compiler.describing import describe
+        from fxpasses.compiler.report import GraphRecord
         from fxpasses.partition.plan import Plan
 
         plan, code = Plan.from_json(self.parts[self.entry["plan"]]), {}

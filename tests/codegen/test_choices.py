@@ -37,7 +37,7 @@ def view(name, role, *sizes):
 
 def addmm(m=4, n=32, k=4096, alpha=2, beta=0.5):
     a, b, bias = view("a", "input", 1, m, k), view("b", "input", 1, k, n), view("bias", "input", 1, 1, n)
-    return Product("addmm", a, b, view("out", "output", 1, m, n), bias, alpha, beta, ("aten::addmm.default",))
+    return Product("addmm", a, b, view("out", "output", 1, m, n), bias, alpha, beta, (("aten::addmm.default", 0),))
 
 
 def offered(product=None, **kwargs):

@@ -34,7 +34,7 @@ class Compiled:
 
     def __init__(self, target, fn, options=None, **kwargs):
         self.records = []
-        backend = make_backend(self.records.append)
+        backend = make_backend(lambda record, _: self.records.append(record))
         self.call = torch.compile(fn, backend=backend, options=target.options(options=options), **kwargs)
 
     def __call__(self, *args):

@@ -61,7 +61,7 @@ class Case:
         options = {"interpret": True, "split_ops": ["keys::shift"]} | self.options
         before = fxpasses.stats()
         with self.context():
-            backend = make_backend(records.append)
+            backend = make_backend(lambda record, _: records.append(record))
             compiled = torch.compile(self.fn, backend=backend, options=options, dynamic=False)
             tolerance = 5e-2 if torch.is_autocast_enabled("cpu") else 1e-4
             same(compiled(x, weight), self.fn(x, weight), rtol=tolerance, atol=tolerance)

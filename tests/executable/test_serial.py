@@ -112,7 +112,7 @@ def archive_of(document):
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        ({"version": 1}, "version 1, and this release reads version 3"),
+        ({"version": 1}, "version 1, and this release reads version 4"),
         ({"records": [["Path", "/"]]}, "Path"),
         ({"top": {"torch": "load"}}, "is no value"),
         ({"records": [["Formula", "open('file')"]]}, "no arithmetic"),
