@@ -100,7 +100,7 @@ class _BodyWriter:
         row = self.row(kernel.row)
         for store in kernel.stores:
             if store.shares:
-                self.running_sums[store] = self.accumulator(const(0, store.value.dtype), self.tall, row)
+                self.running_sums[store] = out.accumulator(const(0, store.value.dtype), self.tall, row)
         tiles, stages = out.size(self.tiled.tiles), self.tiled.turns_in_flight
         with out.repeating(f"for turn in tl.range(pid, {tiles}, {kernel.shares}, num_stages={stages}):"):
             self.write("turn")
@@ -115,11 +115,6 @@ class _BodyWriter:
         whole = power_of_two(hint(axis.extent))
         return Dim(axis, whole if self.kernel.dots and fits(axis.extent, 1 << 13) else self.tiled.row_block, 1)
 
-    def accumulator(self, start: Any, *dims: Dim) -> str:
-        name = self.out.fresh("acc")
-        self.out.lines.append(f"{name} = {syntax.filled(start, str([dim.block for dim in dims]))}")
-        return name
-
     @property
     def tall(self) -> Dim:
         return next(dim for dim in self.tiled.dims if dim.place == 0)
@@ -132,10 +127,6 @@ class _BodyWriter:
         if mask and not zero_filled:
             return f"tl.where({mask}, {text}, {out(neutral)})"
         return text if axis in value.axes else out.spread(text, value.axes, value.axes | {axis, self.tall.axis})
-
-    def result(self, node: Value, text: str) -> None:
-        name = self.out.names[node] = self.out.fresh()
-        self.out.statement(f"{name} = {text}")
 
     # Reductions
 
@@ -164,12 +155,12 @@ class _BodyWriter:
         if fits(row.axis.extent, row.block):
             with out.across(row):
                 for r in reductions:
-                    self.result(r, syntax.reduction(r.op, self.term(r.body, r.axis, identity(r.op, r.dtype))))
+                    out.result(r, syntax.reduction(r.op, self.term(r.body, r.axis, identity(r.op, r.dtype))))
             return
         if len(reductions) == 1 and (total := self.sum_of_exponentials(reductions[0])):
             self.running_softmax(reductions[0], total, row)
         elif reductions:
-            sums = [self.accumulator(identity(r.op, r.dtype), self.tall, row) for r in reductions]
+            sums = [out.accumulator(identity(r.op, r.dtype), self.tall, row) for r in reductions]
             self.unmade = [store for store in self.unmade if store not in stores]
             out.eviction = "evict_last" if self.rereads() else "evict_first"
             with out.across(row):
@@ -178,7 +169,7 @@ class _BodyWriter:
                     out.statement(f"{acc} = {syntax.operation(COMBINE[r.op], acc, term)}")
                 self.store_all(stores, self.tile | {row.axis})
             for r, acc in zip(reductions, sums, strict=True):
-                self.result(r, syntax.reduction(r.op, acc))
+                out.result(r, syntax.reduction(r.op, acc))
 
     def rereads(self) -> bool:
         return any(self.kernel.row in store.value.axes for store in self.unmade)
@@ -192,8 +183,8 @@ class _BodyWriter:
     def running_softmax(self, peak: Reduce, total: Reduce, row: Dim) -> None:
         """Finds a maximum and the sum of exp(x - maximum) in one pass, by rescaling the sum as the maximum grows."""
         out, lowest = self.out, identity("max", peak.dtype)
-        top = self.accumulator(lowest, self.tall, Dim(row.axis, 1, 1))
-        acc = self.accumulator(const(0, peak.dtype), self.tall, row)
+        top = out.accumulator(lowest, self.tall, Dim(row.axis, 1, 1))
+        acc = out.accumulator(const(0, peak.dtype), self.tall, row)
         none, block, higher, shift = out(lowest), out.fresh(), out.fresh(), out.fresh()
         out.eviction = "evict_last" if self.rereads() else "evict_first"
         with out.across(row):
@@ -203,14 +194,14 @@ class _BodyWriter:
             out.statement(f"{acc} = {acc} * libdevice.exp({top} - {shift}) + libdevice.exp({block} - {shift})")
             out.statement(f"{top} = {higher}")
         out.names[peak] = top
-        self.result(total, f'tl.where({top} == {none}, float("nan"), {syntax.reduction("sum", acc)})')
+        out.result(total, f'tl.where({top} == {none}, float("nan"), {syntax.reduction("sum", acc)})')
 
     def scan(self, scan: Scan, carry: str | None) -> None:
         out, combine = self.out, COMBINE[scan.op]
         block = out.fresh()
         out.statement(f"{block} = {self.term(scan.body, scan.axis, identity(scan.op, scan.dtype))}")
         running = f"tl.cum{scan.op}({block}, 1)"
-        self.result(scan, syntax.operation(combine, carry, running) if carry else running)
+        out.result(scan, syntax.operation(combine, carry, running) if carry else running)
         if carry:
             out.statement(f"{carry} = {syntax.operation(combine, carry, syntax.reduction(scan.op, block))}")
 
@@ -226,7 +217,7 @@ class _BodyWriter:
             carries = [
                 None
                 if fits(row.extent, dim.block)
-                else self.accumulator(identity(s.op, s.dtype), self.tall, Dim(row, 1, 1))
+                else self.out.accumulator(identity(s.op, s.dtype), self.tall, Dim(row, 1, 1))
                 for s in scans
             ]
             # What the outer stores need is loaded before the first inner store can overwrite it.

@@ -32,8 +32,8 @@ from fxpasses.codegen.ir.values import (
 
 _FEW_ROUNDINGS = 3
 _WARP = 32
-_MANTISSA = 23
-_UNIT_EXPONENT = 150  # that of the floats whose last bit counts 1
+MANTISSA = {torch.float32: 23, torch.bfloat16: 7, torch.float16: 10}
+_BIAS = {torch.float32: 127, torch.bfloat16: 127, torch.float16: 15}
 
 
 @dataclass(frozen=True)
@@ -84,20 +84,19 @@ class QuickFloats(Rewriter):
             return self._of_integer(source, offset)
         if (field := field_of(number)) and field.width <= 16:
             return self._of_field(field, offset)
-        middle = 3 << (_MANTISSA - 1)
-        bits = cast(self(number), torch.int32) + ((_UNIT_EXPONENT - 1 << _MANTISSA) + middle)
+        mantissa = MANTISSA[torch.float32]
+        middle, exponent = 3 << (mantissa - 1), _BIAS[torch.float32] + mantissa  # at which the last bit counts 1
+        bits = cast(self(number), torch.int32) + ((exponent - 1 << mantissa) + middle)
         return as_float(bits) + (offset - middle)
 
     def _of_field(self, field: Field, offset: int) -> Value:
-        """The field stays where it is, in the mantissa of a float whose exponent makes its lowest bit count 1."""
         word, at = self._word(field)
-        if at + field.width > _MANTISSA:
+        if at + field.width > MANTISSA[torch.float32]:
             down = 16 if at >= 16 else at
             word, at = apply("shr", word, down), at - down
-        half = field.signed << (field.width - 1)  # with its sign bit flipped, a field is this much too large
-        mask, flip = ((1 << field.width) - 1) << at, (_UNIT_EXPONENT - at << _MANTISSA) | (half << at)
+        mask, flip, excess = in_mantissa(field, at, torch.float32)
         bits = apply("and_xor", word, mask, flip) if self.has_ptx else (word & mask) ^ flip
-        return as_float(bits) + (offset - half - (1 << (_MANTISSA - at)))
+        return as_float(bits) + (offset - excess)
 
     def _word(self, field: Field) -> tuple[Value, int]:
         """The compiler sees that the parts came from one register, and so spends nothing on joining them."""
@@ -114,6 +113,14 @@ class QuickFloats(Rewriter):
         for i, other in enumerate(others, 1):
             word = word | apply("shl", other, i * bits)
         return word, field.offset + place * bits
+
+
+def in_mantissa(field: Field, at: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    """(mask, flip, excess). With the field at bit `at` of a word, the float (word & mask) ^ flip is field + excess."""
+    mantissa = MANTISSA[dtype]
+    half = field.signed << (field.width - 1)  # with its sign bit flipped, a field is this much too large
+    exponent = _BIAS[dtype] + mantissa - at  # which makes its lowest bit count 1
+    return ((1 << field.width) - 1) << at, (exponent << mantissa) | (half << at), (1 << (mantissa - at)) + half
 
 
 def source_of(number: Value, intervals: Intervals) -> Value:

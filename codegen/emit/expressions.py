@@ -39,7 +39,7 @@ class Expressions:
         self.names: dict[Node, str] = {}
         self.dims: dict[Axis, Dim] = {}
         self.starts: dict[Axis, str | None] = {}
-        self.eviction = ""  # a cache hint for the loads that vary along the last dimension of the tile
+        self.eviction = ""  # a cache hint for the loads that vary along both dimensions of the tile
         self._is_early: set[Node] = set()
         self._loop: list[str] = []
         self._loop_axes: frozenset[Axis] = frozenset()
@@ -54,6 +54,15 @@ class Expressions:
 
     def statement(self, line: str) -> None:
         (self._loop if self._loop_axes else self.lines).append(line)
+
+    def accumulator(self, start: Const, *dims: Dim) -> str:
+        name = self.fresh("acc")
+        self.lines.append(f"{name} = {syntax.filled(start, str([dim.block for dim in dims]))}")
+        return name
+
+    def result(self, node: Value, text: str) -> None:
+        name = self.names[node] = self.fresh()
+        self.statement(f"{name} = {text}")
 
     def _lines_for(self, node: Node) -> list[str]:
         if not node.axes.isdisjoint(self._loop_axes):
@@ -89,19 +98,19 @@ class Expressions:
             self.declare(dim, mine if dim.block == 1 else f"{mine} * {dim.block}")
 
     @contextmanager
-    def across(self, *dims: Dim) -> Iterator[bool]:
-        """Runs what is written inside over the whole of one reduced axis, and yields whether that takes a loop."""
+    def across(self, *dims: Dim) -> Iterator[None]:
+        """Runs what is written inside over the whole of one reduced axis, in a loop if that is longer than a block."""
         extent, block = dims[0].axis.extent, dims[0].block
         if fits(extent, block):
             for dim in dims:
                 if dim.axis not in self.names:
                     self.declare(dim, None)
-            yield False
+            yield
             return
         self._loop, self._loop_axes = [], frozenset(dim.axis for dim in dims)
         for dim in dims:
             self.declare(dim, "start")
-        yield True
+        yield
         self.lines.append(f"for start in range(0, {self.size(extent)}, {block}):")
         self.lines += [INDENT + line for line in self._loop]
         self.names = {node: name for node, name in self.names.items() if node.axes.isdisjoint(self._loop_axes)}

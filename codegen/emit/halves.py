@@ -7,16 +7,13 @@ from functools import cache
 
 import torch
 
-from fxpasses.codegen.emit.conversions import QuickFloats, shifted, source_of
+from fxpasses.codegen.emit.conversions import MANTISSA, QuickFloats, in_mantissa, shifted, source_of
 from fxpasses.codegen.ir.bits import Field, Intervals, field_of
 from fxpasses.codegen.ir.factors import unrounded
 from fxpasses.codegen.ir.node import walk
 from fxpasses.codegen.ir.values import INTEGERS, Apply, Const, Value, apply, as_float, cast, const, where
 
 Pairs = dict[Value, list[Value]]  # for a loaded byte, the two that make up the 16 bits around it
-
-_MANTISSA = {torch.bfloat16: 7, torch.float16: 10}
-_BIAS = {torch.bfloat16: 127, torch.float16: 15}
 
 
 def in_halves(operand: Value, has_ptx: bool, pairs: Pairs) -> Value:
@@ -53,7 +50,7 @@ class _Narrowing:
 
     def _find_exact(self, value: Value) -> Value | None:
         """A float32 value in the narrow type, if that surely holds it."""
-        is_whole = max(map(abs, self.intervals[value])) <= 2 << _MANTISSA[self.dtype]
+        is_whole = max(map(abs, self.intervals[value])) <= 2 << MANTISSA[self.dtype]
         number, offset = shifted(value, self.intervals) if is_whole else (None, 0)
         if number and (field := field_of(source_of(number, self.intervals))) and (own := self._of_field(field, offset)):
             return own
@@ -79,16 +76,15 @@ class _Narrowing:
 
     def _of_field(self, field: Field, offset: int) -> Value | None:
         """As `QuickFloats` does it, in the mantissa of a float of 16 bits."""
-        mantissa, (word, at) = _MANTISSA[self.dtype], self._halfword(field)
+        mantissa, (word, at) = MANTISSA[self.dtype], self._halfword(field)
         if field.width > mantissa or at + field.width > 16:
             return None
         place = at % (mantissa // field.width * field.width)  # so that several fields share a shift
         place *= place + field.width <= mantissa
-        half = field.signed << (field.width - 1)
-        excess = (1 << mantissa - place) + half - offset
+        mask, flip, excess = in_mantissa(field, place, self.dtype)
+        excess -= offset
         if const(excess, self.dtype).value != excess:
             return None
-        mask, flip = (1 << field.width) - 1 << place, _BIAS[self.dtype] + mantissa - place << mantissa | half << place
         if self.has_ptx:
             bits = apply("shr_and_xor", word, at - place, mask, flip)
         else:

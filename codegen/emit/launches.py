@@ -16,7 +16,7 @@ from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index
 from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.sizes import Size, normal
-from fxpasses.codegen.ir.steps import Tiled
+from fxpasses.codegen.ir.steps import Tiled, op_word
 from fxpasses.codegen.ir.values import Below, Load
 from fxpasses.executable.kernels import Source
 from fxpasses.executable.target import Target
@@ -127,7 +127,7 @@ def _dispatch(bodies: Sequence[Body], programs: Sequence[Size]) -> tuple[list[st
 
 
 def _name(template: str | None, ops: Sequence[str], identity: str) -> str:
-    words = dict.fromkeys(re.sub(r"\W", "_", op.split("::")[-1].split(".")[0]).strip("_") for op in ops)
+    words = dict.fromkeys(re.sub(r"\W", "_", op_word(op)).strip("_") for op in ops)
     telling = [word for word in words if word not in _NAMELESS_OPS] or list(words)
     digest = hashlib.sha256(f"{identity}{ops}".encode()).hexdigest()[:8]
     return "_".join([template or "fused", *telling[:4], digest])

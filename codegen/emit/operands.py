@@ -15,17 +15,15 @@ from fxpasses.codegen.emit import syntax
 from fxpasses.codegen.emit.conversions import QuickFloats
 from fxpasses.codegen.emit.expressions import Expressions
 from fxpasses.codegen.ir.bits import unchecked
-from fxpasses.codegen.ir.buffers import Buffer
+from fxpasses.codegen.ir.buffers import WIDEST_ACCESS, Buffer
 from fxpasses.codegen.ir.factors import factors_of, is_finite_past_the_end, multiplied, pulled_out, unrounded
-from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, finer_axes, flat_index
+from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, finer_axes, flat_index, with_split
 from fxpasses.codegen.ir.masks import simplified
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
 from fxpasses.codegen.ir.placement import Placement
 from fxpasses.codegen.ir.sizes import ceil_div
 from fxpasses.codegen.ir.steps import Dim, Kernel
 from fxpasses.codegen.ir.values import Dot, Indirect, Load, Substitution, Value, below, cast
-
-_WIDEST_ACCESS = 16  # bytes
 
 
 class Operands(Expressions):
@@ -89,7 +87,7 @@ class Operands(Expressions):
         value = Placement(at, {axis: below(index, axis.extent) for axis, index in at.items()})(operand)
         while found := finer_axes(digits, walk([value])):
             old, *parts = found
-            digits[digits.index(old) : digits.index(old) + 1] = parts
+            digits = with_split(digits, *found)
             value = Substitution({old: flat_index(parts)})(value)
         return value, digits
 
@@ -176,7 +174,7 @@ def _runs(loads: Sequence[Load]) -> dict[Load, Sequence[Load]]:
     for row in rows.values():
         for at in sorted(row):
             if row[at] not in runs:
-                count = _WIDEST_ACCESS // row[at].dtype.itemsize
+                count = WIDEST_ACCESS // row[at].dtype.itemsize
                 while not all(at + i in row for i in range(count)):
                     count //= 2
                 run = [row[at + i] for i in range(count)]

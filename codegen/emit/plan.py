@@ -17,7 +17,7 @@ from fxpasses.codegen.ir.buffers import Buffer, span
 from fxpasses.codegen.ir.padding import exact_symbols
 from fxpasses.codegen.ir.program import Program, ScheduledStep, predecessors
 from fxpasses.codegen.ir.sizes import as_number, normal, traced_values
-from fxpasses.codegen.ir.steps import Call, Tiled, View
+from fxpasses.codegen.ir.steps import Call, Tiled, View, whole_view
 from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import callee_of, literal
 from fxpasses.executable.plans import Address, BufferSpec, Decision, KernelLaunch, LaunchPlan, LibraryCall, TensorRef
@@ -87,7 +87,7 @@ class _PlanWriter:
         taken: Counter[str] = Counter()
         specs = []
         for buffer in self.positions:
-            whole = View(buffer, buffer.dtype, (buffer.numel,), (1,))
+            whole = whole_view(buffer)
             if buffer.role == "output" and _spans_its_buffer(view := first_views.get(buffer, whole)):
                 whole = view
             name = buffer.name + "'" * taken[buffer.name]

@@ -12,11 +12,10 @@ from fxpasses.codegen.ir.index import Axis, constant
 from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.sizes import power_of_two, quotient
 from fxpasses.codegen.ir.steps import Dim, Tiled
-from fxpasses.codegen.ir.tiling import Tiling
+from fxpasses.codegen.ir.tiling import FEW_USES, Tiling
 from fxpasses.codegen.ir.values import Dot, Indirect, Load, Substitution, Value, const
 
 _CACHE_LINE = 128
-_FEW_USES = 32  # with more, scaling a block's result or reordering the right operand costs as much as it saves
 
 
 def write_products(out: Operands, tiled: Tiled) -> None:
@@ -25,19 +24,13 @@ def write_products(out: Operands, tiled: Tiled) -> None:
     write(out, tiled.kernel.dots, tiled.tiling, tiled.dims)
 
 
-def _zeros(out: Operands, dot: Dot, *dims: Dim) -> str:
-    name = out.fresh("acc")
-    out.lines.append(f"{name} = {syntax.filled(const(0, dot.dtype), str([dim.block for dim in dims]))}")
-    return name
-
-
 def _multiply_and_add(out: Operands, dots: Sequence[Dot], tiling: Tiling, dims: Sequence[Dim]) -> None:
     """A product of one row, which is bound by memory and has no use for the matrix unit."""
     tall, axis = dims[-1], dots[0].axis
     axis = axis if tiling.run == 1 else Axis("run", quotient(axis.extent, tiling.run))
     k = Dim(axis, tiling.block_k // tiling.run, 1)
     looped = not fits(axis.extent, k.block)
-    sums = [_zeros(out, dot, tall, k) if looped else out.fresh() for dot in dots]
+    sums = [out.accumulator(const(0, dot.dtype), tall, k) if looped else out.fresh() for dot in dots]
     if looped:
         _prefetch(out, dots, tiling)
 
@@ -59,17 +52,16 @@ def _multiply_and_add(out: Operands, dots: Sequence[Dot], tiling: Tiling, dims: 
             out.statement(f"{acc} {'+=' if looped else '='} {text}")
     out.eviction = ""
     for dot, acc in zip(dots, sums, strict=True):
-        out.names[dot] = out.fresh()
-        out.statement(f"{out.names[dot]} = {syntax.reduction('sum', acc)}")
+        out.result(dot, syntax.reduction("sum", acc))
 
 
 def _on_the_matrix_unit(out: Operands, dots: Sequence[Dot], tiling: Tiling, dims: Sequence[Dim]) -> None:
     (n, m), k = dims[-2:], dots[0].axis
     across, down = Dim(k, tiling.block_k, 1), Dim(Axis("kk", k.extent), tiling.block_k, 0)
     turned = Substitution({k: down.axis.index})
-    sums = [_zeros(out, dot, m, n) for dot in dots]
+    sums = [out.accumulator(const(0, dot.dtype), m, n) for dot in dots]
     _prefetch(out, dots, tiling)
-    is_few, by_rows = n.block <= _FEW_USES, {}
+    is_few, by_rows = n.block <= FEW_USES, {}
     with out.across(across, down):
         for dot, acc in zip(dots, sums, strict=True):
             rest, factor = out.without_factor(dot.left, across) if is_few else (dot.left, None)

@@ -17,9 +17,9 @@ import torch
 
 from fxpasses.codegen.emit.halves import Pairs, halfword, in_halves, of_bytes
 from fxpasses.codegen.emit.operands import Operands, is_plain
-from fxpasses.codegen.ir.bits import unchecked
+from fxpasses.codegen.ir.bits import MOST_IN_A_WORD, unchecked
 from fxpasses.codegen.ir.factors import is_finite_past_the_end, without_exact_roundings
-from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, constant, digits_of, flat_index
+from fxpasses.codegen.ir.index import Axis, Div, Index, Mod, constant, digits_of, flat_index, with_split
 from fxpasses.codegen.ir.masks import simplified
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
 from fxpasses.codegen.ir.placement import Placement
@@ -27,7 +27,6 @@ from fxpasses.codegen.ir.sizes import hint, quotient
 from fxpasses.codegen.ir.steps import Dim
 from fxpasses.codegen.ir.values import HALVES, INTEGERS, Load, Substitution, Value, below, varying, where
 
-_MOST_PLACES = 32
 _LEAST_AHEAD = 4  # the bytes that a thread can fetch ahead of their use
 _WARP_ROWS = 8  # a warp's threads hold this many rows, and each also holds the row that many further down
 
@@ -42,7 +41,7 @@ def unpacked(out: Operands, operand: Value, along: Dim, other: Dim, warps: int) 
     if (words := max(stored, key=lambda load: hint(load.buffer.nbytes), default=None)) is None:
         return None
     rest = [digit for digit in digits if digit in words.axes]
-    if not 1 < along.block // _count(rest) <= _MOST_PLACES or _count(rest) < 4:
+    if not 1 < along.block // _count(rest) <= MOST_IN_A_WORD or _count(rest) < 4:
         return None
     if along.place == 0:  # then the places must fall in a thread's own rows, and not in those of other threads
         has_room = _count(rest) * words.dtype.itemsize // 2 >= _WARP_ROWS * max(warps, 4)
@@ -73,7 +72,7 @@ class Unpacked:
 
     def _split_digit(self, digit: Axis, inner: int) -> tuple[Axis, Axis]:
         parts = Axis(digit.name + "o", digit.extent // inner), Axis(digit.name + "i", inner)
-        self.digits[self.digits.index(digit) : self.digits.index(digit) + 1] = parts
+        self.digits = with_split(self.digits, digit, *parts)
         return parts
 
     def _join_bytes(self, words: Load) -> Pairs:

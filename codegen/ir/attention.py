@@ -5,6 +5,7 @@ In the forward and in the queries' gradient the rows are queries. In the keys' a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import HALVES, TRUE, Apply, Const, Dot, Load, Value
 
 ATTENTION_DTYPES = (*HALVES, torch.float32)
+LOG2_E = math.log2(math.e)
 WIDEST_HEAD = 256  # a program holds a head whole
 UNTILED = Tiling("none", 0, 0, 0, 0, 0)  # of a Dot, until a template is chosen
 

@@ -16,6 +16,7 @@ from fxpasses.codegen.ir.values import FALSE, INTEGERS, TRUE, Apply, Const, Indi
 
 Interval = tuple[float, float]
 
+MOST_IN_A_WORD = 32  # numbers
 _ARITHMETIC: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
 
 

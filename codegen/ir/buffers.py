@@ -12,6 +12,8 @@ from fxpasses.codegen.ir.sizes import Size, hint, normal
 from fxpasses.executable.layouts import elements_are_apart
 from fxpasses.executable.plans import Role
 
+WIDEST_ACCESS = 16  # the bytes that a thread loads at once
+
 
 @dataclass(eq=False)
 class Buffer:

@@ -107,4 +107,4 @@ def _fits_float16(value: Value) -> bool:
             return all(map(_fits_float16, operands[op == "where" :]))
         case Const(value=number):
             return abs(number) <= 256
-    return isinstance(value, Load) and value.dtype in (torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
+    return isinstance(value, Load) and value.dtype in (torch.float16, *FLOAT8S)

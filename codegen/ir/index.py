@@ -258,9 +258,14 @@ def _exactly(size: Size, divisor: Size) -> Size:
     return result
 
 
-def coordinates(sizes: Sequence[Size], prefix: str = "d") -> list[Index]:
+def index_of(axis: Axis) -> Index:
+    """The axis as an index, or 0 if it has only that value."""
+    return constant(0) if axis.extent == 1 else axis.index
+
+
+def coordinates(sizes: Sequence[Size]) -> list[Index]:
     """One fresh axis a dimension, and 0 for a dimension of size 1."""
-    return [constant(0) if size == 1 else Axis(f"{prefix}{i}", size).index for i, size in enumerate(sizes)]
+    return [index_of(Axis(f"d{i}", size)) for i, size in enumerate(sizes)]
 
 
 def dense_strides(sizes: Sequence[Size]) -> tuple[Size, ...]:
@@ -310,6 +315,10 @@ def finer_axes(axes: Sequence[Axis], nodes: Iterable[Node]) -> tuple[Axis, Axis,
             if count is not None and count != 1:
                 return axis, Axis(axis.name + "o", count), Axis(axis.name + "i", step)
     return None
+
+
+def with_split(axes: Sequence[Axis], old: Axis, *parts: Axis) -> list[Axis]:
+    return [new for axis in axes for new in (parts if axis is old else (axis,))]
 
 
 def solve(written: Index, address: Index) -> dict[Axis, Index]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -38,6 +39,17 @@ def conflicts(first: Access, second: Access) -> bool:
     if not (first.writes.isdisjoint(second.reads) and first.reads.isdisjoint(second.writes)):
         return True
     return not first.writes.isdisjoint(second.writes) and not all(b.in_parts for b in first.writes & second.writes)
+
+
+def readers_and_writers(steps: Sequence[Access]) -> tuple[dict[Buffer, list[int]], dict[Buffer, list[int]]]:
+    """For any buffer, the positions of the steps that read it, and of those that write it."""
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    for i, step in enumerate(steps):
+        for index, buffers in ((readers, step.reads), (writers, step.writes)):
+            for buffer in buffers:
+                index[buffer].append(i)
+    return readers, writers
 
 
 def predecessors(steps: Sequence[Access]) -> list[set[int]]:

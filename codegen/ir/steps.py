@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,15 @@ from fxpasses.codegen.ir.values import TRUE, Dot, Load, Reduce, Scan, Value, cas
 from fxpasses.ops.nests import leaves
 
 Origin = tuple[str, int]  # an op's name, and the position of its node among the graph's calls
+
+_MOST_ORIGINS = 48
+
+
+def distinct_origins(origins: Iterable[Origin]) -> tuple[Origin, ...]:
+    """Past a few dozen nodes only new ops count, or merging into a very wide kernel would take quadratic time."""
+    ops = list(dict.fromkeys(origins))
+    firsts = dict(reversed(ops))
+    return tuple((name, node) for i, (name, node) in enumerate(ops) if i < _MOST_ORIGINS or firsts[name] == node)
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,10 @@ class View:
 
     def load(self, at: Sequence[Index], mask: Value = TRUE) -> Load:
         return Load(self.buffer, self.dtype, self.address(at), mask)
+
+
+def whole_view(buffer: Buffer) -> View:
+    return View(buffer, buffer.dtype, (buffer.numel,), (1,))
 
 
 @dataclass(frozen=True)
@@ -127,7 +140,7 @@ class Kernel:
 def loop_nest(store: Store, axes: Sequence[Axis], ops: Sequence[Origin]) -> Kernel:
     """A kernel of one store, with its axes in the order in which the store runs through memory."""
     ordered = sorted(axes, key=lambda axis: -abs(hint(store.index.stride(axis))) or -float("inf"))
-    return Kernel(tuple(ordered), (store,), tuple(dict.fromkeys(ops)))
+    return Kernel(tuple(ordered), (store,), distinct_origins(ops))
 
 
 @dataclass(frozen=True, eq=False)
@@ -276,3 +289,8 @@ class Siblings:
     @cached_property
     def writes(self) -> frozenset[Buffer]:
         return frozenset().union(*(member.writes for member in self.members))
+
+
+def op_word(op: str) -> str:
+    """One of a step's `ops` without its namespace and overload. A higher-order op has neither."""
+    return op.rpartition("::")[2].partition(".")[0]

@@ -1,8 +1,12 @@
-"""The parameters of a product's inner loop."""
+"""The parameters of a product's inner loop, and the limits of a tile that several stages must agree on."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+
+LONGEST_HELD_ROW = 1 << 14  # that one program holds whole
+# Of each element of a formula. With more, scaling a block's result or reordering the right operand costs what it saves.
+FEW_USES = 32
 
 
 @dataclass(frozen=True)

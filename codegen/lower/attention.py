@@ -20,7 +20,7 @@ from fxpasses.codegen.ir.attention import (
     fits_a_program,
 )
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.index import Axis, Index, constant, finer_axes
+from fxpasses.codegen.ir.index import Axis, Index, finer_axes, index_of, with_split
 from fxpasses.codegen.ir.masks import simplified
 from fxpasses.codegen.ir.node import Rewriter, find
 from fxpasses.codegen.ir.program import LoweredStep, Program, without_dead_steps
@@ -95,7 +95,7 @@ class _Finder:
         if given["is_causal"] and q.sizes[2] != k.sizes[2] and call.target.__name__.endswith("flash_attention.default"):
             return None  # this kernel alone aligns its diagonal with the last key
         axes = Axis("b", q.sizes[0]), Axis("h", k.sizes[1]), Axis("g", group)
-        b, h, g = (constant(0) if axis.extent == 1 else axis.index for axis in axes)
+        b, h, g = map(index_of, axes)
         m, n, d, e = Axis("m", q.sizes[2]), Axis("n", k.sizes[2]), feature_axis(q.sizes[3]), feature_axis(v.sizes[3])
         row, column = [b, h * group + g, m.index], [b, h, n.index]
         product = Dot(d, self.operand(q, [*row, d.index]), self.operand(k, [*column, d.index]), UNTILED)
@@ -119,11 +119,7 @@ class _Finder:
         if first.out.sizes != second.a.sizes or first.a.dtype != second.a.dtype or not _can_hold(first.a, second.b):
             return None
         z, m, n = (Axis(name, size) for name, size in zip("bmn", second.a.sizes, strict=True))
-        b, d, e = (
-            constant(0) if z.extent == 1 else z.index,
-            feature_axis(first.a.sizes[2]),
-            feature_axis(second.b.sizes[2]),
-        )
+        b, d, e = index_of(z), feature_axis(first.a.sizes[2]), feature_axis(second.b.sizes[2])
 
         def inlined(value: Value) -> Value:
             return self.definitions.inlined(value, self.now, lambda k: not k.row if k in kernels else _is_cheap(k))
@@ -236,9 +232,8 @@ def _split_batch(step: Attention) -> Attention:
     """Takes the batch apart wherever an address divides it, which brings out the heads that share their keys."""
     while found := finer_axes(step.batch, step.nodes):
         axis, outer, inner = found
-        place = step.batch.index(axis)
         step = step.map(Substitution({axis: outer.index * inner.extent + inner.index}))
-        step = replace(step, batch=(*step.batch[:place], outer, inner, *step.batch[place + 1 :]))
+        step = replace(step, batch=tuple(with_split(step.batch, *found)))
     return step
 
 

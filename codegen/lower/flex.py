@@ -11,6 +11,7 @@ from torch import fx
 
 from fxpasses.codegen.ir.attention import (
     ATTENTION_DTYPES,
+    LOG2_E,
     UNTILED,
     WIDEST_HEAD,
     Attention,
@@ -21,7 +22,7 @@ from fxpasses.codegen.ir.attention import (
     feature_axis,
     fits_a_program,
 )
-from fxpasses.codegen.ir.index import Axis, Index, constant
+from fxpasses.codegen.ir.index import Axis, Index, constant, index_of
 from fxpasses.codegen.ir.sizes import Size, hint, quotient
 from fxpasses.codegen.ir.steps import Store, View
 from fxpasses.codegen.ir.values import DTYPES, Dot, Value, apply, cast, position, where
@@ -30,8 +31,6 @@ from fxpasses.codegen.lower.functions import Function
 from fxpasses.codegen.lower.rules import HIGHER_ORDER_RULES, NotGenerated, number
 from fxpasses.compat.flex_attention import Blocks, read_block_mask
 from fxpasses.ops.nests import leaves
-
-_LOG2_E = math.log2(math.e)
 
 
 class _Pairs:
@@ -52,7 +51,7 @@ class _Pairs:
         self.b, self.h, self.g = Axis("b", q.sizes[0]), Axis("h", k.sizes[1]), Axis("g", group)
         self.m, self.n = Axis("m", q.sizes[2]), Axis("n", k.sizes[2])
         self.d, self.e = feature_axis(q.sizes[3]), feature_axis(v.sizes[3])
-        self.head = _index(self.h) * group + _index(self.g)
+        self.head = index_of(self.h) * group + index_of(self.g)
         self.shares_batch = k.sizes[0] == 1
         self.scale = number(scale, torch.float32)
         self.positions = [position(index) for index in (*self.of_query()[:2], self.m.index, self.n.index)]
@@ -63,10 +62,10 @@ class _Pairs:
         self.shown = shown
 
     def of_query(self, *feature: Axis) -> list[Index]:
-        return [_index(self.b), self.head, self.m.index, *(axis.index for axis in feature)]
+        return [index_of(self.b), self.head, self.m.index, *(axis.index for axis in feature)]
 
     def of_key(self, feature: Axis) -> list[Index]:
-        return [constant(0) if self.shares_batch else _index(self.b), _index(self.h), self.n.index, feature.index]
+        return [constant(0) if self.shares_batch else index_of(self.b), index_of(self.h), self.n.index, feature.index]
 
     def modified(self, score_mod: fx.GraphModule, score: Value) -> Value:
         result = Function(self.builder, score_mod, [score, *self.positions, *self.for_score]).result(0, torch.float32)
@@ -96,10 +95,6 @@ class _Pairs:
             count, entry = counts.load(at), entries.load([*at, slot.index])
             listings.append(Listing(block, slot, count, entry, height, width, all_shown))
         return tuple(listings)
-
-
-def _index(axis: Axis) -> Index:
-    return constant(0) if axis.extent == 1 else axis.index
 
 
 def _real(*axes: Axis) -> tuple[Axis, ...]:
@@ -142,7 +137,7 @@ def _backward(
 
     def mean_gradient(at: list[Index]) -> Value:
         total = builder.fold("sum", out.sizes[3:], lambda e: widened(out, at + e) * widened(grad, at + e))
-        return total if grad_log_total is None else total - widened(grad_log_total, at) * _LOG2_E
+        return total if grad_log_total is None else total - widened(grad_log_total, at) * LOG2_E
 
     def finite_log_total(at: list[Index]) -> Value:
         return where(apply("eq", widened(log_total, at), -math.inf), math.inf, widened(log_total, at))
@@ -155,7 +150,7 @@ def _backward(
     def gradients(product: Value, of_weight: Value) -> tuple[Value, Value, Function]:
         score = product * p.scale
         logit, factor = factored(p.modified(score_mod, score))
-        weight = apply("quick_exp2", logit * (factor * _LOG2_E) - shift)
+        weight = apply("quick_exp2", logit * (factor * LOG2_E) - shift)
         function = Function(builder, joint, [score, *p.positions, weight * (of_weight - mean), *for_score])
         return weight, function.result(0, torch.float32) or number(0, torch.float32), function
 

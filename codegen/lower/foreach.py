@@ -33,14 +33,16 @@ def _widened(formula: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return formula(*(tensor.to(wide(dtype)) for tensor in tensors)).to(dtype)
 
 
-def _add(op: Any, x: Tensor, other: Any, alpha: Any = 1) -> Tensor:
+def _add_if_it_varies(op: Any, x: Tensor, other: Any, alpha: Any = 1) -> Any:
     if _varies(alpha) and isinstance(other, Tensor):
         return _widened(lambda x, other: op(x, other * alpha), x, other)
+    return NotImplemented
+
+
+def _add(op: Any, x: Tensor, other: Any, alpha: Any = 1) -> Tensor:
+    if (total := _add_if_it_varies(op, x, other, alpha)) is not NotImplemented:
+        return total
     return op(x, other) if alpha == 1 else op(x, other, alpha=alpha)
-
-
-def _add_if_it_varies(op: Any, x: Tensor, other: Any, alpha: Any = 1) -> Any:
-    return _add(op, x, other, alpha) if _varies(alpha) and isinstance(other, Tensor) else NotImplemented
 
 
 def _add_term(whole: Any, term: Any, x: Tensor, a: Tensor, b: Tensor, value: Any = 1) -> Tensor:

@@ -210,7 +210,6 @@ class Lowering:
     def finish(self, outputs: list[Any]) -> tuple[Any, ...]:
         """Gives each output that is not a view of an input a buffer that the caller provides."""
         builder = self.builder
-        builder.begin("output", "aten::clone.default")
         by_buffer: dict[Buffer, dict[View, None]] = {}
         for view in outputs:
             if isinstance(view, View) and view.buffer.role != "input":
@@ -268,7 +267,7 @@ def _count_readers(graph: fx.Graph) -> tuple[Counter[fx.Node], set[fx.Node]]:
     stored: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         for user in node.users:
-            if is_view_op(user.target) or (user.target is operator.getitem and is_view_op(node.target)):
+            if is_view_op(user.target) or _is_item_of_view(user):
                 readers[node] += readers[user]
                 if user in stored and _numel(user) >= _numel(node):
                     stored.add(node)

@@ -88,7 +88,7 @@ def _advanced(builder: Builder, x: View, indices: Sequence[View | None]) -> tupl
     if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
         return None
     rank = max(len(index.sizes) for index in given.values())
-    padded = [(1,) * (rank - len(index.sizes)) + index.sizes for index in given.values()]
+    padded = [index.with_rank(rank).sizes for index in given.values()]
     picked = [max(column, key=lambda size: (hint(size) != 1, size != 1)) for column in zip(*padded, strict=True)]
     others = [size for dim, size in enumerate(x.sizes) if dim not in given]
     first = min(given) if max(given) - min(given) + 1 == len(given) else 0

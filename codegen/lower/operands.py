@@ -11,8 +11,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.index import Axis, constant, digits_of, finer_axes, flat_index
+from fxpasses.codegen.ir.bits import MOST_IN_A_WORD
+from fxpasses.codegen.ir.buffers import WIDEST_ACCESS, Buffer
+from fxpasses.codegen.ir.index import Axis, constant, digits_of, finer_axes, flat_index, index_of, with_split
 from fxpasses.codegen.ir.masks import simplified
 from fxpasses.codegen.ir.node import Node, Rewriter, find, walk
 from fxpasses.codegen.ir.program import LoweredStep, Program
@@ -23,8 +24,6 @@ from fxpasses.codegen.lower.stored import Definitions
 
 _MOST_KERNELS, _MOST_NODES, _MOST_DEPTH = 48, 400, 64
 _MOST_PARTS = 8  # each costs a whole tile's instructions in every turn, even where it is masked off
-_MOST_IN_A_WORD = 32
-_WIDEST_ACCESS = 16  # bytes
 
 
 def find_operands(program: Program[LoweredStep]) -> Program[LoweredStep]:
@@ -44,7 +43,7 @@ def _operand(definitions: Definitions, now: int, step: Product, name: str, is_la
     view = step.a if name == "a" else step.b
     sizes = view.sizes if name == "a" else (view.sizes[0], view.sizes[2], view.sizes[1])
     axes = b, s, k = Axis("batch", sizes[0]), Axis("side", sizes[1]), Axis("k", sizes[2])
-    at = [constant(0) if axis.extent == 1 else axis.index for axis in ((b, s, k) if name == "a" else (b, k, s))]
+    at = [index_of(axis) for axis in ((b, s, k) if name == "a" else (b, k, s))]
     stored = view.load(at)
     taken: dict[Kernel, None] = {}
 
@@ -82,15 +81,15 @@ def _operand(definitions: Definitions, now: int, step: Product, name: str, is_la
     if not (is_narrow or (is_larger and is_given and is_only_for_products)):
         return None
 
-    packed = [d for d in digits[k] if d not in main.axes and type(d.extent) is int and d.extent <= _MOST_IN_A_WORD]
+    packed = [d for d in digits[k] if d not in main.axes and type(d.extent) is int and d.extent <= MOST_IN_A_WORD]
     steps = [*(digit for digit in digits[k] if digit not in packed), *packed]
     is_along_k = unit in steps and steps.index(unit) == len(steps) - len(packed) - 1
-    in_a_row = _WIDEST_ACCESS // main.dtype.itemsize
+    in_a_row = WIDEST_ACCESS // main.dtype.itemsize
     if isinstance(unit, Axis) and is_along_k and steps != digits[k] and (count := quotient(unit.extent, in_a_row)):
         # A word's numbers lie far apart. Taking one from each of 16 bytes in turn keeps the other operand's loads wide.
         outer, inner = Axis(unit.name + "o", count), Axis(unit.name + "i", in_a_row)
         value = Substitution({unit: outer.index * in_a_row + inner.index})(value)
-        digits[k] = _with_split(digits[k], unit, outer, inner)
+        digits[k] = with_split(digits[k], unit, outer, inner)
         steps = [*steps[: steps.index(unit)], outer, *packed, inner]
     places = {digit: index for axis in (b, s) for digit, index in digits_of(axis, digits[axis]).items()}
     back = Substitution(places | digits_of(k, steps))
@@ -127,17 +126,13 @@ def _in_digits(value: Value, axes: Sequence[Axis]) -> tuple[Value, dict[Axis, li
             return value, digits
         old, outer, inner = found
         value = Rewriter(simplified)(Substitution({old: outer.index * inner.extent + inner.index})(value))
-        digits = {axis: _with_split(some, *found) for axis, some in digits.items()}
-
-
-def _with_split(digits: Sequence[Axis], old: Axis, *parts: Axis) -> list[Axis]:
-    return [new for digit in digits for new in (parts if digit is old else (digit,))]
+        digits = {axis: with_split(some, *found) for axis, some in digits.items()}
 
 
 def _at_seams(axis: Axis, nodes: Sequence[Node]) -> tuple[Axis, Axis, Axis] | None:
     seams = [axis.extent, *(node.bound for node in nodes if isinstance(node, Below) and node.index is axis.index)]
     step = math.gcd(*seams) if all(type(seam) is int for seam in seams) else 1
-    if step == 1 or not 1 < axis.extent // step <= _MOST_IN_A_WORD:
+    if step == 1 or not 1 < axis.extent // step <= MOST_IN_A_WORD:
         return None
     return axis, Axis(axis.name + "o", axis.extent // step), Axis(axis.name + "i", step)
 
@@ -147,7 +142,7 @@ class _Unpacking(Rewriter):
 
     def __init__(self, digits: Sequence[Axis]) -> None:
         super().__init__()
-        self.digits = [d for d in digits if type(d.extent) is int and d.extent <= _MOST_IN_A_WORD]
+        self.digits = [d for d in digits if type(d.extent) is int and d.extent <= MOST_IN_A_WORD]
 
     def visit(self, node: Node) -> Node:
         tests = find(Below, node.args[:1]) if isinstance(node, Apply) and node.op == "where" else []

@@ -23,7 +23,7 @@ from fxpasses.compat.eager_rules import common_dtype
 
 INF = float("inf")
 
-exp, log1p, tanh, erf, floor, absolute = (partial(apply, op) for op in ("exp", "log1p", "tanh", "erf", "floor", "abs"))
+exp, tanh, erf, floor, absolute = (partial(apply, op) for op in ("exp", "tanh", "erf", "floor", "abs"))
 eq, ne, maximum, minimum = (partial(apply, op) for op in ("eq", "ne", "max", "min"))
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import dense_order, solve
 from fxpasses.codegen.ir.node import Node, Rewriter
-from fxpasses.codegen.ir.program import LoweredStep
+from fxpasses.codegen.ir.program import LoweredStep, readers_and_writers
 from fxpasses.codegen.ir.steps import Kernel
 from fxpasses.codegen.ir.values import TRUE, Load, Substitution, Value, masked, where
 
@@ -16,12 +15,7 @@ from fxpasses.codegen.ir.values import TRUE, Load, Substitution, Value, masked, 
 class Definitions:
     def __init__(self, steps: Sequence[LoweredStep]) -> None:
         self.steps = steps
-        self.writers: dict[Buffer, list[int]] = defaultdict(list)
-        self.readers: dict[Buffer, list[int]] = defaultdict(list)
-        for i, step in enumerate(steps):
-            for index, buffers in ((self.writers, step.writes), (self.readers, step.reads)):
-                for buffer in buffers:
-                    index[buffer].append(i)
+        self.readers, self.writers = readers_and_writers(steps)
 
     def writer(self, buffer: Buffer, now: int) -> LoweredStep | None:
         """The one step that gives a buffer its contents, if all that it read is the same when step `now` runs."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import pairwise
 
-from fxpasses.codegen.ir.index import Axis, Index, constant, finer_axes
+from fxpasses.codegen.ir.index import Axis, Index, constant, finer_axes, with_split
 from fxpasses.codegen.ir.node import Node
 from fxpasses.codegen.ir.sizes import hint, normal, product
 from fxpasses.codegen.ir.steps import Kernel, Store
@@ -17,9 +17,7 @@ def split_axis(kernel: Kernel, nodes: Iterable[Node]) -> Kernel | None:
     if (found := finer_axes(kernel.axes, nodes)) is None:
         return None
     axis, outer, inner = found
-    place = kernel.axes.index(axis)
-    axes = (*kernel.axes[:place], outer, inner, *kernel.axes[place + 1 :])
-    return kernel.map(Substitution({axis: outer.index * inner.extent + inner.index}), axes)
+    return kernel.map(Substitution({axis: outer.index * inner.extent + inner.index}), with_split(kernel.axes, *found))
 
 
 def tidy(kernel: Kernel) -> Kernel:

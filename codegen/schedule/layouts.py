@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index, dense_order, flat_index, solve
 from fxpasses.codegen.ir.node import Node, Rewriter
-from fxpasses.codegen.ir.program import ExpandedStep
+from fxpasses.codegen.ir.program import ExpandedStep, readers_and_writers
 from fxpasses.codegen.ir.sizes import hint
 from fxpasses.codegen.ir.steps import Kernel, Store, loop_nest
 from fxpasses.codegen.ir.values import Load, Substitution
@@ -21,10 +20,7 @@ _SHORTEST_RUN = 16
 def choose_layouts(steps: Iterable[ExpandedStep]) -> list[ExpandedStep]:
     """In program order, so that one choice carries on down a chain, such as a residual stream that began transposed."""
     steps = [tidy(step) if isinstance(step, Kernel) else step for step in steps]
-    readers: dict[Buffer, list[int]] = defaultdict(list)
-    for i, step in enumerate(steps):
-        for buffer in step.reads:
-            readers[buffer].append(i)
+    readers, _ = readers_and_writers(steps)
 
     def is_free(store: Store) -> bool:
         buffer = store.buffer

@@ -21,7 +21,7 @@ from fxpasses.codegen.ir.index import (
 )
 from fxpasses.codegen.ir.node import Rewriter, find, walk
 from fxpasses.codegen.ir.sizes import hint, power_of_two, product
-from fxpasses.codegen.ir.steps import Kernel, Origin, Store, Tiled
+from fxpasses.codegen.ir.steps import Kernel, Origin, Store, Tiled, distinct_origins
 from fxpasses.codegen.ir.values import TRUE, Dot, Indirect, Load, Reduce, Scalar, Substitution, masked
 from fxpasses.codegen.schedule.axes import product_axes, split_axis, tidy
 
@@ -60,7 +60,7 @@ def _inlined(stores: Mapping[Buffer, Store], consumer: Kernel, places: Places) -
 
 
 def _ops(*kernels: Kernel) -> tuple[Origin, ...]:
-    return tuple(dict.fromkeys(op for kernel in kernels for op in kernel.ops))
+    return distinct_origins(op for kernel in kernels for op in kernel.ops)
 
 
 def merge(producer: Kernel, consumer: Kernel) -> Kernel | Refusal:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import pairwise
 
 from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.index import Axis, constant, digits_of, flat_index
+from fxpasses.codegen.ir.index import Axis, constant, digits_of, flat_index, with_split
 from fxpasses.codegen.ir.node import Rewriter, find
-from fxpasses.codegen.ir.program import ExpandedStep
+from fxpasses.codegen.ir.program import ExpandedStep, readers_and_writers
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, power_of_two, quotient
 from fxpasses.codegen.ir.steps import Kernel, Store
 from fxpasses.codegen.ir.values import TRUE, Apply, Below, Load, Reduce, Substitution, below, identity, masked, where
@@ -50,20 +49,13 @@ def split_long_reductions(steps: Sequence[ExpandedStep], target: Target) -> Iter
 
 def _walked_by_rows(kernels: Sequence[Kernel]) -> set[Matrix]:
     """What reductions of rows touch, and what the pointwise kernels do that feed them or read their results."""
-    feeding: dict[Buffer, list[Kernel]] = defaultdict(list)
-    reading: dict[Buffer, list[Kernel]] = defaultdict(list)
-    for kernel in (kernel for kernel in kernels if not kernel.row):
-        for index, buffers in ((feeding, kernel.writes), (reading, kernel.reads)):
-            for buffer in buffers:
-                index[buffer].append(kernel)
+    pointwise = [kernel for kernel in kernels if not kernel.row]
+    reading, feeding = readers_and_writers(pointwise)
     found: set[Matrix] = set()
     for kernel in kernels:
         if kernel.row and not reduces_columns(kernel):
-            near = [
-                kernel,
-                *(k for b in kernel.reads for k in feeding[b]),
-                *(k for b in kernel.writes for k in reading[b]),
-            ]
+            places = [i for b in kernel.reads for i in feeding[b]] + [i for b in kernel.writes for i in reading[b]]
+            near = [kernel, *(pointwise[i] for i in places)]
             found.update((buffer, kernel.numel, kernel.row.extent) for k in near for buffer in k.reads | k.writes)
     return found
 
@@ -138,7 +130,7 @@ def split_parts(kernel: Kernel) -> list[Kernel]:
     parts: list[Kernel] = []
     for start, end in pairwise([0, *sorted(edges), axis.extent]):
         inner = [Axis(axis.name, end - start)] if end - start > 1 else []
-        axes = [new for old in kernel.axes for new in (inner if old is axis else [old])]
+        axes = with_split(kernel.axes, axis, *inner)
         part = kernel.map(Substitution({axis: (inner[0].index if inner else constant(0)) + start}), axes)
         common = set(part.loads) & set(parts[-1].loads) if parts and parts[-1].axes == part.axes else ()
         if any(load.axes == set(axes) for load in common):

@@ -11,12 +11,12 @@ from fxpasses.codegen.ir.index import Axis, Index, digits_of
 from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two, product
 from fxpasses.codegen.ir.steps import Dim, Kernel, Tiled
+from fxpasses.codegen.ir.tiling import LONGEST_HELD_ROW
 from fxpasses.codegen.ir.values import Apply, Reduce, Substitution
 from fxpasses.codegen.schedule.axes import product_axes, reduces_columns, unit_axes
 from fxpasses.executable.target import Target
 
-_IN_REGISTERS = 1 << 14  # the longest row that one program holds whole
-HELD_COLUMN = 1024  # the same for a tile of at least 8 columns
+HELD_COLUMN = 1024  # the longest that one program holds whole, in a tile of at least 8 columns
 _MUCH_ARITHMETIC = 32  # operations
 _SYMBOLIC_AT_LEAST = 256  # of a row's length, so that one kernel serves all short rows
 
@@ -85,7 +85,7 @@ def _rows(kernel: Kernel, target: Target) -> Tiled:
     assert kernel.row is not None
     rows, length = hint(kernel.numel), _length(kernel.row)
     live = max(1, sum(kernel.row in load.axes and len(load.axes) > 1 for load in kernel.loads))
-    whole = type(kernel.row.extent) is int and length <= _IN_REGISTERS // (1 if live <= 2 else 2)
+    whole = type(kernel.row.extent) is int and length <= LONGEST_HELD_ROW // (1 if live <= 2 else 2)
     row_block = power_of_two(length) if whole else power_of_two(length, 16, 4096)
     if not whole and rows >= 8 * target.processors and not any(kernel.row in it.index.axes for it in kernel.stores):
         row_block = min(row_block, 2048)  # fewer warps wait for each other at every turn's maximum

@@ -1,4 +1,4 @@
-"""Matrix products: the templates, the choices among them, and where a choice comes from."""
+"""Matrix products and attention: the templates, the choices among them, and where a choice comes from."""
 
 from fxpasses.codegen.templates.choices import Choice, Extras, generate_choices
 from fxpasses.codegen.templates.expansions import TEMPLATES

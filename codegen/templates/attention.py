@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fxpasses.codegen.ir.attention import Attention, Sum, factored
+from fxpasses.codegen.ir.attention import LOG2_E, Attention, Sum, factored
 from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis, Index, dense_strides, unflatten, weighted_sum
 from fxpasses.codegen.ir.loops import fold
@@ -32,8 +32,6 @@ from fxpasses.codegen.ir.values import (
 )
 from fxpasses.codegen.templates.attention_skipping import shown_span
 from fxpasses.codegen.templates.attention_tiles import Block, RowTile
-
-_LOG2_E = math.log2(math.e)
 
 
 def attend(step: Attention, tiling: Tiling, shares: int, skips: bool) -> list[ExpandedStep]:
@@ -66,7 +64,7 @@ def _softmax(tile: RowTile, skips: bool) -> list[ExpandedStep]:
     (only,) = step.sums
     logit, factor = factored(only.weight)
     # A bare product is scaled in the instruction that subtracts the peak. With a mask added, that could overflow.
-    logit, before, after = (logit, factor * _LOG2_E, 1.0) if isinstance(logit, Dot) else (only.weight, 1.0, _LOG2_E)
+    logit, before, after = (logit, factor * LOG2_E, 1.0) if isinstance(logit, Dot) else (only.weight, 1.0, LOG2_E)
 
     def take(block: Block, running: Sequence[Value]) -> list[Value]:
         old, total, weighted = running

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 import torch
 
 from fxpasses.codegen.ir.sizes import power_of_two
+from fxpasses.codegen.templates.defaults import Candidates
 from fxpasses.codegen.templates.problem import AttentionProblem
 from fxpasses.executable.target import Target
-
-Candidates = Iterator[dict[str, int]]
 
 _DECODING = 16  # queries
 _SHORT = 256  # keys, up to which neither splitting them nor looking at the mask first pays

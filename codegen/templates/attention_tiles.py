@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from fxpasses.codegen.ir.attention import Attention, Listing
-from fxpasses.codegen.ir.index import Axis, Index, constant
+from fxpasses.codegen.ir.index import Axis, Index, constant, index_of
 from fxpasses.codegen.ir.loops import Running, fold
 from fxpasses.codegen.ir.node import Rewriter
 from fxpasses.codegen.ir.placement import Placement
@@ -59,7 +59,7 @@ class RowTile:
         step = step.map(Substitution({step.rows: constant(0)})) if step.rows.extent == 1 else step
         self.step, self.tiling, self.shares = step, tiling, shares
         self.i, self.j = Axis("i", tiling.block_m), Axis("j", tiling.block_n)
-        self.share = constant(0) if shares == 1 else Axis("share", shares).index
+        self.share = index_of(Axis("share", shares))
         heads, length, size = packed_heads(step), step.rows.extent, tiling.block_m
         self.packed = [step.group] if step.group and heads > 1 else []
         # A tile lies within one block of a listing.
@@ -68,7 +68,7 @@ class RowTile:
         count = ceil_div(length * heads, size) if is_even else normal(ceil_div(length, height) * ceil_div(height, size))
         self.tiles = Axis("tile", count)
         # Under a causal mask the last queries have the most work, so they start first.
-        tile = constant(0) if count == 1 else self.tiles.index
+        tile = index_of(self.tiles)
         tile = tile * -1 + (count - 1) if type(count) is int and step.op != "flex_keys" else tile
         self.block = constant(0) if height is None else tile // ceil_div(height, size)
         start = tile * size if is_even else tile % ceil_div(height, size) * size

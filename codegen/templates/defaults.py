@@ -6,7 +6,7 @@ program, and a split of K where even that leaves most of them idle. The limits w
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -97,7 +97,16 @@ def _split(p: Problem, target: Target, tile: Tile) -> int:
     room = target.processors // _count(p, tile, p.columns)
     long = sum(tile) * p.k * p.dtype.itemsize > _LONG_LOAD
     most = max(min(room, p.k // 256), 1) if long or (room >= 3 and p.k >= 1024) else 1
-    return next((split for split in range(most, most // 2, -1) if p.k % (split * 128) == 0), most)
+    return even_split(p, most, 128)
+
+
+def even_split(p: Problem, most: int, block_k: int) -> int:
+    """The nearest split that gives each share whole blocks, if one is near."""
+    return next((split for split in range(most, most // 2, -1) if p.k % (split * block_k) == 0), most)
+
+
+def splits_around(best: int) -> Iterable[int]:
+    return dict.fromkeys(max(split, 2) for split in (best, best // 2, 2 * best))
 
 
 def _parameters(p: Problem, target: Target, tile: Tile, split: int) -> dict[str, int]:
@@ -157,7 +166,7 @@ def decompose_k(p: Problem, target: Target) -> Candidates:
     else:
         tile = _one_wave(p, target)
         best = _split(p, target, tile)
-    for k_split in dict.fromkeys(max(split, 2) for split in (best, best // 2, 2 * best)):
+    for k_split in splits_around(best):
         yield {"k_split": k_split, **_parameters(p, target, tile, k_split)}
 
 

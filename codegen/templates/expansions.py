@@ -1,4 +1,4 @@
-"""The templates. Each turns a Product into steps, with a Dot whose neighbours the scheduler then fuses into it."""
+"""The templates. Each turns a Product or an Attention into steps, whose neighbours the scheduler then fuses in."""
 
 from __future__ import annotations
 

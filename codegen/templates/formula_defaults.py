@@ -5,15 +5,13 @@ Unpacking costs instructions and not bytes, so these want several programs on ea
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import torch
 
 from fxpasses.codegen.ir.sizes import power_of_two
+from fxpasses.codegen.ir.tiling import FEW_USES
+from fxpasses.codegen.templates.defaults import Candidates, even_split, splits_around
 from fxpasses.codegen.templates.problem import Problem
 from fxpasses.executable.target import Target
-
-Candidates = Iterator[dict[str, int]]
 
 
 def _sides(p: Problem) -> tuple[int, int]:
@@ -35,7 +33,7 @@ def ranking(p: Problem, target: Target) -> list[str]:
 
 def _unpacks_cheaply(p: Problem) -> bool:
     """Its threads unpack two numbers along K at a time. Then memory is the limit, and long blocks keep it busy."""
-    return p.bits < 8 and p.run * p.bits > 64 and p.dtype.itemsize == 2 and _sides(p)[1] <= 32
+    return p.bits < 8 and p.run * p.bits > 64 and p.dtype.itemsize == 2 and _sides(p)[1] <= FEW_USES
 
 
 def _unpacks_rows(p: Problem) -> bool:
@@ -64,7 +62,7 @@ def _split(p: Problem, target: Target) -> int:
     elif _unpacks_rows(p):
         waves, shortest = 4, 512
     most = max(min(waves * target.processors // programs, p.k // shortest, max(8, 256 // programs)), 1)
-    return next((split for split in range(most, most // 2, -1) if p.k % (split * length) == 0), most)
+    return even_split(p, most, length)
 
 
 def _tiles(p: Problem, target: Target, split: int) -> Candidates:
@@ -105,8 +103,7 @@ def tiled(p: Problem, target: Target) -> Candidates:
 
 
 def decompose_k(p: Problem, target: Target) -> Candidates:
-    best = _split(p, target)
-    for k_split in dict.fromkeys(max(split, 2) for split in (best, best // 2, 2 * best)):
+    for k_split in splits_around(_split(p, target)):
         yield from ({"k_split": k_split, **tile} for tile in _tiles(p, target, k_split))
 
 

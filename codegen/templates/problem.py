@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fxpasses.codegen.ir.attention import Attention
+from fxpasses.codegen.ir.buffers import WIDEST_ACCESS
 from fxpasses.codegen.ir.padding import exact_symbols
 from fxpasses.codegen.ir.sizes import hint, quotient, show
 from fxpasses.codegen.ir.sizes import product as size_product
@@ -68,10 +69,6 @@ class Problem:
     def has_library(self) -> bool:
         """On a GPU, torch's integer product refuses few rows and odd sizes. A range's top may hide either."""
         return self.op != "int_mm" or (self.m > 32 and self.n % 8 == self.k % 8 == 0)
-
-    @property
-    def type_name(self) -> str:
-        return _type_name(self)
 
     @property
     def key(self) -> str:
@@ -139,11 +136,8 @@ def _tensors(call: Call) -> list[View]:
 
 
 def _title(p: Problem | AttentionProblem) -> str:
-    return f"{p.op} {_type_name(p)}"
-
-
-def _type_name(p: Problem | AttentionProblem) -> str:
-    return "tf32" if p.tf32 else str(p.dtype).removeprefix("torch.")
+    type_name = "tf32" if p.tf32 else str(p.dtype).removeprefix("torch.")
+    return f"{p.op} {type_name}"
 
 
 def _summary(p: Problem | AttentionProblem) -> str:
@@ -157,7 +151,7 @@ def _tops(p: Problem | AttentionProblem) -> str:
 
 def _is_aligned(view: View) -> bool:
     low, high = sorted(view.strides[1:], key=hint)
-    return low in (0, 1) and quotient(high * view.dtype.itemsize, 16) is not None
+    return low in (0, 1) and quotient(high * view.dtype.itemsize, WIDEST_ACCESS) is not None
 
 
 def _describe(view: View) -> str:

@@ -11,10 +11,17 @@ from functools import partial
 from typing import Any
 
 from fxpasses.codegen.ir.attention import Attention
-from fxpasses.codegen.ir.buffers import Buffer
-from fxpasses.codegen.ir.program import ExpandedStep, LoweredStep, Program, depths, predecessors, without_dead_steps
+from fxpasses.codegen.ir.program import (
+    ExpandedStep,
+    LoweredStep,
+    Program,
+    depths,
+    predecessors,
+    readers_and_writers,
+    without_dead_steps,
+)
 from fxpasses.codegen.ir.sizes import hint
-from fxpasses.codegen.ir.steps import Call, Kernel, Product, Tiled
+from fxpasses.codegen.ir.steps import Call, Kernel, Product, Tiled, op_word
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.templates.choices import Built, Choice, generate_choices
 from fxpasses.codegen.templates.formula_defaults import is_worth_fusing
@@ -82,19 +89,17 @@ class Selector:
             yield from built.steps
 
     def _with_products_chosen(self, steps: Sequence[Any], decisions: list[Decision]) -> Iterator[Any]:
-        readers: dict[Buffer, list[Kernel]] = defaultdict(list)
-        for kernel in (step for step in steps if isinstance(step, Kernel)):
-            for buffer in kernel.reads:
-                readers[buffer].append(kernel)
+        kernels = [step for step in steps if isinstance(step, Kernel)]
+        readers, _ = readers_and_writers(kernels)
         columns = _sibling_columns(steps)
         for step in steps:
             if not isinstance(step, Product):
                 yield step
                 continue
-            neighbours = readers[step.out.buffer]
+            neighbours = [kernels[i] for i in readers[step.out.buffer]]
             ops = [op for kernel in neighbours if kernel.row is None for op in kernel.op_names]
-            fused = tuple(dict.fromkeys(op.split("::")[1].split(".")[0] for op in ops))
-            absorbed = all(k.row or any(after.row for b in k.writes for after in readers[b]) for k in neighbours)
+            fused = tuple(dict.fromkeys(map(op_word, ops)))
+            absorbed = all(k.row or any(kernels[i].row for b in k.writes for i in readers[b]) for k in neighbours)
             facts = fused, self.target.tf32, columns[step], absorbed and bool(fused)
             if step.formula and step not in self.on_trial:
                 plain = replace(step, formula=None)

@@ -34,7 +34,7 @@ class LookupTable:
 
     def get(self, card: str, key: str) -> Entry | None:
         """An entry that gives no values to its symbolic sizes serves every range that has none of its own."""
-        entries = self.cards.get(" ".join(card.split()), {})
+        entries = self.cards.get(_spaced(card), {})
         return entries.get(key) or entries.get(key.partition(AT)[0])
 
     def record(self, card: str, key: str, entry: Entry) -> None:
@@ -46,7 +46,8 @@ class LookupTable:
             with FileLock(path.with_name(path.name + ".lock")):
                 document = self._document()
                 self._entries(document)  # a file that we do not understand is never overwritten
-                document["cards"].setdefault(card, {})[key] = {"template": entry.template, **entry.parameters}
+                entries = document["cards"].setdefault(_spaced(card), {})
+                entries[key] = {"template": entry.template, **entry.parameters}
                 with draft.open("w", encoding="utf-8") as file:
                     file.write(json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False) + "\n")
                     file.flush()
@@ -80,7 +81,7 @@ class LookupTable:
     def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
-            key = " ".join(key.split())  # a stray space would turn an entry into a silent miss
+            key = _spaced(key)
             if key in result and result[key] != value:
                 raise self._error(f"{key!r} is given twice, with different values", "Delete one of the two.")
             result[key] = value
@@ -106,3 +107,8 @@ class LookupTable:
             return Entry(entry["template"], check_parameters(entry["template"], given))
         except TemplateError as error:
             raise self._error(f"in the entry {key!r}, {error}") from error
+
+
+def _spaced(key: str) -> str:
+    """A stray space would turn an entry into a silent miss."""
+    return " ".join(key.split())

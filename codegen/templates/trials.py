@@ -11,7 +11,7 @@ from fxpasses.codegen.ir.freezing import freeze
 from fxpasses.codegen.ir.index import Axis, Index
 from fxpasses.codegen.ir.node import Node, Rewriter
 from fxpasses.codegen.ir.program import LoweredStep, Program
-from fxpasses.codegen.ir.steps import Kernel, Origin, Product, Store, View, loop_nest
+from fxpasses.codegen.ir.steps import Kernel, Origin, Product, Store, loop_nest, whole_view
 from fxpasses.codegen.ir.values import FALSE, TRUE, Indirect, Load
 
 
@@ -60,7 +60,7 @@ def _copy(buffer: Buffer, ops: tuple[Origin, ...]) -> Kernel:
 
 
 def _on_its_own(steps: Sequence[LoweredStep], results: Sequence[Buffer]) -> Program[LoweredStep]:
-    outputs = tuple(map(_whole, dict.fromkeys(results)))
+    outputs = tuple(map(whole_view, dict.fromkeys(results)))
     frozen = freeze(Program((), outputs, tuple(steps)), "")
     program = frozen.thaw(frozen.traced)
     made = {store.buffer for step in program.steps if isinstance(step, Kernel) for store in step.stores}
@@ -74,7 +74,7 @@ def _on_its_own(steps: Sequence[LoweredStep], results: Sequence[Buffer]) -> Prog
         buffer.role, buffer.alias_of, buffer.in_parts = "input", None, False
     for view in program.outputs:
         view.buffer.role = "output"
-    return replace(program, inputs=tuple(map(_whole, inputs)))
+    return replace(program, inputs=tuple(map(whole_view, inputs)))
 
 
 def _buffers_read(step: LoweredStep) -> list[Buffer]:
@@ -83,7 +83,3 @@ def _buffers_read(step: LoweredStep) -> list[Buffer]:
     if isinstance(step, Attention):
         return [*(load.buffer for load in step.loads), *(_buffers_read(step.library) if step.library else ())]
     return [view.buffer for view in step.views] if isinstance(step, Product) else [*step.buffers]
-
-
-def _whole(buffer: Buffer) -> View:
-    return View(buffer, buffer.dtype, (buffer.numel,), (1,))

@@ -137,6 +137,12 @@ def test_recording_replaces_an_entry_however_its_key_is_spaced(path):
     assert LookupTable(path).cards["interpreter"] == {KEY: ATEN}
 
 
+def test_recording_finds_a_card_however_its_name_is_spaced(path):
+    for key in "ab":
+        LookupTable(path).record("My  card", key, Entry("aten", {}))
+    assert all(LookupTable(path).get("My card", key) == Entry("aten", {}) for key in "ab")
+
+
 def test_a_failed_write_leaves_the_table_whole(path, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")

@@ -105,7 +105,7 @@ def test_an_op_that_is_not_registered_is_named(name):
 
 def archive_of(document):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr("executable.json", json.dumps({"version": 3, "records": [], "top": None} | document))
+        archive.writestr("executable.json", json.dumps({"version": 4, "records": [], "top": None} | document))
     return file.getvalue()
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 import fxpasses
 from benchmarks.attention_variants import VARIANTS, variant
@@ -184,6 +185,18 @@ def test_a_layer_is_one_partition_and_its_gradients_need_no_copy(kernel_target):
     assert not any("scatter" in op for kernel in report.kernels if not kernel.template for op in kernel.ops)
     gradients = (torch.autograd.grad(f(x).square().sum(), x) for f in (kernel_target.compile(layer), layer))
     same(*gradients, **CLOSE)
+
+
+def test_a_product_may_feed_the_backward(kernel_target):
+    """The backward's op has no namespace, and with small heads a kernel of it reads the product."""
+    inputs = operands(kernel_target.device, torch.float32, 1, 2, 2, 32, 32, 8)
+    weight, upstream = (torch.randn(*sizes, device=kernel_target.device) for sizes in [(8, 16), (1, 2, 32, 16)])
+    expected = with_gradients(lambda *x: scaled_dot_product_attention(*x) @ weight, inputs, (), upstream)
+    same(
+        with_gradients(kernel_target.compile(lambda *x: flex_attention(*x) @ weight), inputs, (), upstream),
+        expected,
+        **CLOSE,
+    )
 
 
 def test_short_queries_split_the_keys(kernel_target):
