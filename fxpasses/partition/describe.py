@@ -17,6 +17,7 @@ from fxpasses.partition.fingerprint import fingerprint, size_text
 from fxpasses.partition.matching import unused_names
 from fxpasses.partition.plan import NodeInfo, Partition, Plan, Reason, ValueInfo
 from fxpasses.partition.schedule import Group
+from fxpasses.partition.symbols import SymbolSources
 
 
 @dataclass(frozen=True)
@@ -26,27 +27,30 @@ class Section:
     name: str
     group: Group
     nodes: list[fx.Node]
-    inputs: list[fx.Node]  # in order of first use, so that repeated layers agree
+    inputs: list[fx.Node]  # in order of first use, so that repeated layers agree; then those that give symbols
     outputs: list[fx.Node]
 
 
 def cut_into_sections(gm: fx.GraphModule, flow: Dataflow, groups: list[Group]) -> list[Section]:
     taken = {node.name for node in gm.graph.nodes}.union(dir(gm))
     counts = {"partition": 0, "cut": 0, "views": 0}
-    sections = []
-    for group in groups:
+    stages = [flow.inputs, *([node for step in group.steps for node in step.nodes] for group in groups)]
+    symbols, parts = SymbolSources(stages, flow.facts), []
+    for stage, group in enumerate(groups, start=1):
         kind = "partition" if group.capturable else "cut" if any(step.reasons for step in group.steps) else "views"
         name = f"{kind}_{counts[kind]}"
         counts[kind] += 1
         while name in taken:
             name += "_"
-        nodes = [node for step in group.steps for node in step.nodes]
-        own = set(nodes)
+        own = set(stages[stage])
         used = dict.fromkeys(node for step in group.steps for node in step.inputs)
         inputs = [node for node in used if node not in own and node not in flow.subgraphs]
-        outputs = [node for node in nodes if not own.issuperset(node.users)]
-        sections.append(Section(name, group, nodes, inputs, outputs))
-    return sections
+        parts.append((name, group, stages[stage], inputs + symbols.lacking(inputs, stage)))
+    wanted = {*flow.outputs, *(node for *_, inputs in parts for node in inputs)}
+    return [
+        Section(name, group, nodes, inputs, [node for node in nodes if node in wanted])
+        for name, group, nodes, inputs in parts
+    ]
 
 
 def describe(flow: Dataflow, sections: list[Section], cuts: CutSet, device: torch.device, notes: list[str]) -> Plan:
