@@ -64,4 +64,9 @@ def share_state(source: torch.nn.Module, target: torch.nn.Module) -> None:
 def attach(module: fx.GraphModule, name: str, value: object) -> None:
     """Set an attribute that `copy.deepcopy` keeps."""
     setattr(module, name, value)
-    module.meta[fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY] = {name: value}
+    module.meta.setdefault(fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY, {})[name] = value
+
+
+def own_meta(module: fx.GraphModule) -> dict[str, Any]:
+    """Its `meta`, less the attributes that `attach` keeps there."""
+    return {key: item for key, item in module.meta.items() if key != fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY}

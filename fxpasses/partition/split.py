@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxpasses.compat.fx_modules import attach, copy_signature, is_input_check, share_state
+from fxpasses.compat.fx_modules import attach, copy_signature, is_input_check, own_meta, share_state
 from fxpasses.compat.probing import private_apis_for
 from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.partition.dataflow import Dataflow
 from fxpasses.partition.describe import Section, cut_into_sections, describe
-from fxpasses.partition.facts import UNKNOWN, Facts, main_device
+from fxpasses.partition.facts import Facts, main_device
+from fxpasses.partition.metadata import input_meta, node_meta, outputs_meta, result_meta, unshared
 from fxpasses.partition.observe import gather_facts
 from fxpasses.partition.schedule import schedule
 from fxpasses.partition.verify import verify
@@ -46,6 +47,7 @@ def apply_partition_pass(
 
     The result is called as `gm` is and shares its parameters; `gm` is not changed. Its `.plan` lists the partitions,
     and each is a submodule of that name, which takes `partition.inputs` and returns a tuple of `partition.outputs`.
+    These keep the graph's metadata, so that another compiler can take them.
     """
     gm = _as_graph_module(gm)
     cuts = resolve_cuts(ops)
@@ -78,7 +80,7 @@ def _build(gm: fx.GraphModule, flow: Dataflow, sections: list[Section]) -> fx.Gr
     copy_signature(gm.graph, graph)
     split = fx.GraphModule(torch.nn.Module(), fx.Graph(), class_name="SplitModule")
     split.training = gm.training
-    split.meta.update(gm.meta)
+    split.meta.update(unshared(gm.meta))
     share_state(gm, split)
 
     copies: dict[fx.Node, fx.Node] = {}
@@ -91,9 +93,8 @@ def _build(gm: fx.GraphModule, flow: Dataflow, sections: list[Section]) -> fx.Gr
         call = graph.create_node("call_module", section.name, tuple(copies[node] for node in section.inputs))
         for position, node in enumerate(section.outputs):
             copies[node] = graph.create_node("call_function", operator.getitem, (call, position), name=node.name)
-            copies[node].meta.update(_value_meta(node, flow))
-        if all("val" in copies[node].meta for node in section.outputs):
-            call.meta["val"] = tuple(copies[node].meta["val"] for node in section.outputs)
+            copies[node].meta.update(result_meta(node, facts))
+        call.meta.update(outputs_meta(section, copies))
     _copy(gm.graph.output_node(), graph, copies, facts)
 
     split.graph = graph  # before the submodules are added, or torch would generate their code a second time
@@ -110,12 +111,14 @@ def _submodule(gm: fx.GraphModule, flow: Dataflow, section: Section) -> fx.Graph
     copies: dict[fx.Node, fx.Node] = {}
     for node in section.inputs:
         copies[node] = graph.create_node("placeholder", node.name, name=node.name)
-        copies[node].meta.update(_value_meta(node, flow))
+        copies[node].meta.update(input_meta(node, flow.facts))
     subgraphs = [node for step in section.group.steps for node in step.inputs if node in flow.subgraphs]
     for node in (*dict.fromkeys(subgraphs), *section.nodes):
         copies[node] = _copy(node, graph, copies, flow.facts)
-    graph.output(tuple(copies[node] for node in section.outputs))
-    return fx.GraphModule(gm, graph, class_name=section.name)
+    graph.output(tuple(copies[node] for node in section.outputs)).meta.update(outputs_meta(section, copies))
+    piece = fx.GraphModule(gm, graph, class_name=section.name)
+    piece.meta.update(unshared(own_meta(gm)))
+    return piece
 
 
 # A module that a partition calls is a child of both the partition and the top module. These two hooks leave it in
@@ -137,18 +140,5 @@ def _copy(node: fx.Node, graph: fx.Graph, copies: dict[fx.Node, fx.Node], facts:
     args: Any = fx.node.map_arg(node.args, copies.__getitem__)
     kwargs: Any = fx.node.map_arg(node.kwargs, copies.__getitem__) if node.kwargs else None
     copy = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
-    copy.meta.update(node.meta)
-    value = facts.values.get(node, UNKNOWN)
-    if value is not UNKNOWN and not isinstance(value, torch.nn.Module):
-        copy.meta["val"] = value
+    copy.meta.update(node_meta(node, facts))
     return copy
-
-
-def _value_meta(node: fx.Node, flow: Dataflow) -> dict[str, Any]:
-    """The metadata of a node that only stands for another's value."""
-    meta: dict[str, Any] = {
-        key: node.meta[key] for key in ("val", "stack_trace", "tensor_meta", "static") if key in node.meta
-    }
-    if (value := flow.facts.values.get(node, UNKNOWN)) is not UNKNOWN:
-        meta["val"] = value
-    return meta

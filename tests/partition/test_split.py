@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
+from torch._dynamo.backends.debugging import aot_eager
 
 from fxpasses.errors import OptionError
 from fxpasses.partition import apply_partition_pass
@@ -103,6 +104,115 @@ def test_submodules_follow_the_plan():
     cut = split.plan.partitions[1]
     assert [(v.is_weight, v.mutated) for v in cut.inputs] == [(False, False)] * 2 + [(True, True), (False, True)]
     assert [v.producer for v in cut.inputs] == ["partition_0", "partition_0", None, "partition_0"]
+
+
+def pieces_of(split):
+    return {p.name: getattr(split, p.name) for p in split.plan.partitions}
+
+
+def graph_from(tracer, model, x):
+    if tracer == "make_fx":
+        return trace(model, x, _allow_non_fake_inputs=True)
+    if tracer == "export":
+        return torch.export.export(model, (x,)).module()
+    return compiled_graph(model, x, aot=tracer == "aot")
+
+
+@pytest.mark.parametrize("tracer", ["make_fx", "export", "dynamo", "aot"])
+def test_metadata_is_kept_and_is_not_shared(tracer):
+    gm, key = graph_from(tracer, Towers(), torch.randn(4, 4)), "example_value" if tracer == "dynamo" else "val"
+    originals = {node.name: node for node in gm.graph.nodes}
+    for holder in (gm, *gm.graph.nodes):
+        holder.meta["mine"] = {"tags": [getattr(holder, "name", "module")]}
+    split = apply_partition_pass(gm, "part::baz")
+    pieces = pieces_of(split)
+
+    for module in (split, *pieces.values()):
+        assert gm.meta.items() <= module.meta.items()
+        module.meta["mine"]["tags"].append("edited")
+        for node in module.graph.nodes:
+            if node.name in pieces or (node.op == "output" and module is not split):
+                results = pieces.get(node.name, module).graph.output_node().args[0]
+                for kind in (key,) if tracer == "dynamo" else (key, "tensor_meta"):
+                    assert all(a is n.meta[kind] for a, n in zip(node.meta[kind], results, strict=True))
+                continue
+            original = originals[node.name]
+            lost = {"eager_input_vals"} if node.target != original.target else set()
+            assert original.meta.keys() - lost <= node.meta.keys() and lost.isdisjoint(node.meta)
+            assert node.meta.get(key) is original.meta.get(key) and node.meta["mine"] == {"tags": [node.name]}
+            node.meta["mine"]["tags"].append("edited")
+    assert all(len(holder.meta["mine"]["tags"]) == 1 for holder in (gm, *gm.graph.nodes))
+
+    twin = copy.deepcopy(split)
+    assert twin.plan == split.plan and twin.partition_0.meta["mine"] == split.partition_0.meta["mine"]
+    assert key in twin.partition_0.graph.output_node().meta
+
+
+def test_a_piece_of_a_split_module_does_not_inherit_its_plan():
+    split = apply_partition_pass(fx.symbolic_trace(Towers()), "aten::relu")
+    again = apply_partition_pass(split, "part::baz")
+    assert not any(hasattr(copy.deepcopy(piece), "plan") for piece in pieces_of(again).values())
+    assert copy.deepcopy(split).plan == split.plan != again.plan
+
+
+def assert_symbols_can_be_read(examples):
+    """As Inductor requires: each is a whole input, size or stride."""
+    numbers = [n for x in examples for n in ((*x.shape, *x.stride()) if isinstance(x, torch.Tensor) else [x])]
+    formulas = {n.node.expr for n in numbers if isinstance(n, torch.SymInt)}
+    assert {symbol for formula in formulas for symbol in formula.free_symbols} <= formulas
+
+
+def compiled_in_pieces(fn, cut, splits, **settings):
+    def backend(gm, inputs):
+        splits.append(split := apply_partition_pass(gm, cut))
+        for name, piece in pieces_of(split).items():
+            placeholders = piece.graph.find_nodes(op="placeholder")
+            assert not any("unbacked_bindings" in node.meta for node in placeholders)
+            assert_symbols_can_be_read(examples := [node.meta["example_value"] for node in placeholders])
+            delattr(split, name)
+            setattr(split, name, aot_eager(piece, examples))
+        return split
+
+    torch.compiler.reset()
+    return torch.compile(fn, backend=backend, fullgraph=True, **settings)
+
+
+def flattened(x, weight):
+    y = (torch.cat([x, x]).sin() @ weight).flatten().flip(0)
+    return (y.cos() * y.mean()).view(2, -1).flip(1).sum(0) + 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_another_compiler_takes_the_pieces(dynamic):
+    splits, weight = [], torch.randn(3, 5, requires_grad=True)
+    compiled = compiled_in_pieces(flattened, "aten::flip", splits, dynamic=dynamic)
+    for rows in (4, 7) if dynamic else (4,):
+        x = torch.randn(rows, 3)
+        ours, theirs = ((y := fn(x, weight), torch.autograd.grad(y.sum(), weight)) for fn in (compiled, flattened))
+        torch.testing.assert_close(ours, theirs)
+    (split,) = splits
+    assert pattern(split) == "PcPcP"
+    assert [v.dtype for v in split.plan.partitions[2].inputs] == ["float32", *["SymInt"] * 2 * dynamic]
+
+
+def test_another_compiler_takes_pieces_with_a_size_from_data():
+    def fn(x):
+        found = part.baz((x > 0).nonzero())
+        return part.baz(torch.cat([found, found])).sum() + x
+
+    compiled = compiled_in_pieces(fn, "part::baz", [])
+    for x in (torch.tensor([1.0, -1, 1, 1]), torch.tensor([1.0, -1, -1, 1])):
+        torch.testing.assert_close(compiled(x), fn(x))
+
+
+def test_a_symbol_that_is_no_node_comes_with_a_tensor():
+    def fn(x):
+        return part.baz(torch.cat([x, x])).sin()
+
+    split = apply_partition_pass(trace(fn, torch.ones(3), tracing_mode="symbolic"), "part::baz")
+    for piece in pieces_of(split).values():
+        assert_symbols_can_be_read([node.meta["val"] for node in piece.graph.find_nodes(op="placeholder")])
+    torch.testing.assert_close(split(torch.ones(5)), fn(torch.ones(5)))
 
 
 def test_parameters_are_shared_under_their_own_names_and_get_gradients():
