@@ -1,4 +1,4 @@
-"""What ops do that their schemas and tags do not say, by name. `facts` reads these."""
+"""What ops do that their schemas and tags do not say, by name."""
 
 from __future__ import annotations
 
@@ -91,6 +91,7 @@ ALONG_A_DIMENSION = in_aten("sort topk cumsum cumprod")
 
 FUNCTIONALIZING_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2")
 
+TRITON_WRAPPERS = ("triton_kernel_wrapper_functional", "triton_kernel_wrapper_mutation")
 CONTROL_FLOW = frozenset("cond switch while_loop while_loop_stack_output map_impl scan associative_scan".split())
 RNG_STATE = frozenset(
     "run_and_save_rng_state run_with_rng_state graphsafe_run_with_rng_state run_dtensor_rng_op".split()
@@ -101,7 +102,4 @@ TRANSPARENT = frozenset(
     "autograd_function_apply".split()
 )
 # These launch kernels and do nothing else.
-LAUNCHERS = frozenset(
-    "auto_functionalized auto_functionalized_v2 triton_kernel_wrapper_functional triton_kernel_wrapper_mutation "
-    "out_dtype".split()
-)
+LAUNCHERS = frozenset({*FUNCTIONALIZING_WRAPPERS, *TRITON_WRAPPERS, "out_dtype"})

@@ -14,7 +14,7 @@ from fxpasses.compat.fx_modules import has_hooks
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
 from fxpasses.ops.facts import OpCall
 from fxpasses.ops.nests import leaves
-from fxpasses.ops.tables import FUNCTIONALIZING_WRAPPERS, RNG_STATE, SIZE_QUERIES, in_aten
+from fxpasses.ops.tables import FUNCTIONALIZING_WRAPPERS, RNG_STATE, SIZE_QUERIES, TRITON_WRAPPERS, in_aten
 from fxpasses.partition.calls import changes_host_state, hop_name, is_python_operator, is_torch_function
 from fxpasses.partition.facts import UNKNOWN, Facts, Observation, attribute, bodies, is_subgraph
 
@@ -142,7 +142,7 @@ def _higher_order(node: fx.Node, facts: Facts) -> Effects:
     if name == "with_effects" and calls:
         inner = _declared(node, calls)
         return Effects(writes=inner.writes, may_alias=inner.may_alias, random=inner.random, opaque=inner.opaque)
-    if name in ("triton_kernel_wrapper_functional", "triton_kernel_wrapper_mutation"):
+    if name in TRITON_WRAPPERS:
         # The functional form returns what it does not clone, and the other does not say what the kernel writes.
         return Effects(writes=operands) if name.endswith("mutation") else Effects(may_alias=operands)
     if name == "out_dtype":

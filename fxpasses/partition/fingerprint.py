@@ -17,6 +17,7 @@ from fxpasses.compat.higher_order_ops import triton_kernel_identity
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket, schema
 from fxpasses.compat.symbolic_sizes import expression_of
 from fxpasses.ops.names import op_name
+from fxpasses.ops.tables import TRITON_WRAPPERS
 from fxpasses.partition.calls import hop_name
 from fxpasses.partition.facts import SYMBOLS, UNKNOWN, Facts, attribute, is_subgraph
 
@@ -102,7 +103,7 @@ def _callee(node: fx.Node, facts: Facts) -> str:
         return _module(attribute(node), facts)
     if node.op == "get_attr":  # only inside a body
         return _module(attribute(node), facts) if is_subgraph(node) else _literal(attribute(node))
-    if (hop_name(node) or "").startswith("triton_kernel_wrapper"):
+    if hop_name(node) in TRITON_WRAPPERS:
         return _literal((node.target, *triton_kernel_identity(node.kwargs)))
     return _literal(node.target)
 

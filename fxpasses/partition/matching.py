@@ -21,17 +21,13 @@ from fxpasses.graphs.sources import source_line
 from fxpasses.ops.cuts import CutSet, NamedCut
 from fxpasses.ops.facts import OpCall, op_facts
 from fxpasses.ops.names import op_name
-from fxpasses.ops.tables import in_aten
+from fxpasses.ops.tables import FUSED_ATTENTION, in_aten
 from fxpasses.partition.calls import hop_name, packet_of
 from fxpasses.partition.facts import UNKNOWN, Facts, label
 from fxpasses.partition.plan import Reason
 
 _ATTENTION = "aten::scaled_dot_product_attention"
-_ATTENTION_KERNELS = in_aten(
-    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
-    "_scaled_dot_product_fused_attention_overrideable"
-)
+_ATTENTION_KERNELS = FUSED_ATTENTION | in_aten("_scaled_dot_product_fused_attention_overrideable")
 # Other composite ops mostly become one whose name ends in theirs, as layer_norm becomes native_layer_norm.
 _BECOMES = {
     ("linear", "matmul", "einsum", "tensordot"): ("mm", "::mv", "::dot"),
