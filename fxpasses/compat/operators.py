@@ -63,7 +63,7 @@ def has_out_argument(op: OpOverload) -> bool:
 
 def is_composite(op: OpOverload) -> bool:
     """Whether the dispatcher replaces the op with the ops that it is written in."""
-    name, key = op.name(), torch._C.DispatchKey.CompositeImplicitAutograd
+    name, key = op.name(), DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 

@@ -18,9 +18,11 @@ from torch import fx
 from fxpasses.compat.fake_tensors import FakeTensorMode
 from fxpasses.compat.pytrees import tree_leaves
 
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
 
 def is_symbolic(value: Any) -> bool:
-    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return isinstance(value, SYMBOLS)
 
 
 def has_symbolic_sizes(tensor: torch.Tensor) -> bool:

@@ -27,7 +27,7 @@ with private_apis_for("looking inside tensors"):
 
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, for as long as one of them lives. A sparse tensor equals only itself."""
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+    return tensor.untyped_storage()._cdata if _has_storage(tensor) else id(tensor)
 
 
 def overlapping(tensors: list[torch.Tensor]) -> Iterable[int]:

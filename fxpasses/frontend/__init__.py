@@ -1,4 +1,4 @@
-"""Tracing only: Dynamo's graph in, ATen graphs out."""
+"""Tracing only: Dynamo's graph or an exported program in, ATen graphs out."""
 
 from fxpasses.frontend.graph_cache import GraphCache
 from fxpasses.frontend.tracing import AtenGraph, trace

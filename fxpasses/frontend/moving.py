@@ -15,8 +15,7 @@ from fxpasses.compat.operators import OpOverload
 from fxpasses.errors import InputError
 from fxpasses.graphs import nodes
 from fxpasses.graphs.nodes import aten
-from fxpasses.ops.facts import OpCall, op_facts
-from fxpasses.ops.nests import leaves
+from fxpasses.ops.facts import op_facts
 
 
 def move(gm: fx.GraphModule, source: torch.device, device: torch.device) -> None:
@@ -56,11 +55,11 @@ def _is_made_contiguous(node: fx.Node) -> bool:
 def _written_with_views(everything: Sequence[fx.Node]) -> set[fx.Node]:
     """The nodes that may share memory with one that is written. A stored graph's fake values do not show that."""
     links: dict[fx.Node, list[fx.Node]] = {node: [] for node in everything}
-    pending: list[Any] = []
+    pending: list[fx.Node] = []
     for node in everything:
         is_op = isinstance(node.target, OpOverload)
         if is_op:
-            pending += leaves(OpCall(node.target, node.args, node.kwargs).written())  # type: ignore[arg-type]
+            pending += nodes.written_by(node)
         if node.target is operator.getitem or (is_op and op_facts(node.target).aliased):
             links[node].append(base := node.all_input_nodes[0])
             links[base].append(node)

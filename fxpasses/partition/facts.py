@@ -15,14 +15,13 @@ from torch import fx
 
 from fxpasses.compat.higher_order_ops import effect_of
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
-from fxpasses.compat.symbolic_sizes import has_symbolic_sizes, has_unbacked_symbols, size_hint
+from fxpasses.compat.symbolic_sizes import SYMBOLS, has_symbolic_sizes, has_unbacked_symbols, size_hint
 from fxpasses.ops.facts import OpCall, op_facts
 from fxpasses.ops.names import op_name
 from fxpasses.ops.nests import leaves
 from fxpasses.partition.calls import declared_calls
 
 UNKNOWN: Any = type("Unknown", (), {"__repr__": lambda self: "UNKNOWN"})()  # None is a value like any other
-SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format, slice)
 
 

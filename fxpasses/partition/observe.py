@@ -16,8 +16,9 @@ from fxpasses.compat.fx_modules import flatten_inputs, is_input_check
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
 from fxpasses.compat.pytrees import tree_map_only
 from fxpasses.compat.symbolic_sizes import new_fake_mode
-from fxpasses.compat.tensor_internals import storage_id
+from fxpasses.diagnostics.wording import first_line_of
 from fxpasses.errors import OptionError
+from fxpasses.graphs.nodes import storages
 from fxpasses.ops.facts import OpCall, op_facts
 from fxpasses.partition.calls import calls_of, changes_host_state, is_python_operator, is_torch_function
 from fxpasses.partition.facts import UNKNOWN, Facts, Observation, attribute, bodies, stored_value, tensors
@@ -125,15 +126,15 @@ class _Runner:
                     result = _invoke(node, state, args, kwargs)
         except Exception as error:  # whatever went wrong, the node is then treated as one that nothing is known about
             log.debug("Could not run %s on fake tensors", node.name, exc_info=True)
-            self.facts.failures[node] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            self.facts.failures[node] = f"{type(error).__name__}: {first_line_of(error)}"
             return
-        written, returned = _storages([call.written() for call in recorder.calls]), _storages(result)
+        written, returned = storages([call.written() for call in recorder.calls]), storages(result)
         self.facts.observed[node] = Observation(
             calls=tuple(recorder.calls),
             entered=() if self.facts.declared(node) else tuple(functions.calls),
-            written=tuple(n for n, value in inputs.items() if _storages(value) & written),
-            aliased=tuple(n for n, value in inputs.items() if _storages(value) & returned),
-            writes_state=bool(_storages(state) & written),
+            written=tuple(n for n, value in inputs.items() if storages(value) & written),
+            aliased=tuple(n for n, value in inputs.items() if storages(value) & returned),
+            writes_state=bool(storages(state) & written),
         )
         if self.facts.values[node] is UNKNOWN:
             self.keep(node, result)
@@ -164,10 +165,6 @@ class _Runner:
 
 def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     return tree_map_only(torch.Tensor, function, value) if tensors(value) else value
-
-
-def _storages(value: Any) -> set[int]:
-    return {storage_id(tensor) for tensor in tensors(value)}
 
 
 def _invoke(node: fx.Node, state: dict[str, torch.Tensor], args: Any, kwargs: Any) -> Any:

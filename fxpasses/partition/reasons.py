@@ -11,7 +11,7 @@ from fxpasses.compat.operators import HigherOrderOperator, OpOverload
 from fxpasses.compat.symbolic_sizes import has_symbolic_sizes
 from fxpasses.graphs.nodes import GENERATED, NOT_GENERATED
 from fxpasses.graphs.sources import source_line
-from fxpasses.ops.cuts import CutSet, resolve_cuts
+from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.ops.facts import OpCall
 from fxpasses.ops.names import op_name
 from fxpasses.ops.tables import CONTROL_FLOW, LAUNCHERS, RNG_STATE, SCALAR_READS, SIZE_QUERIES, TRANSPARENT
@@ -48,7 +48,7 @@ def cut_reasons(node: fx.Node, cuts: Any, device: torch.device | str, facts: Fac
     if not node.op.startswith("call"):
         return ()
     facts = facts or Facts()
-    cuts = cuts if isinstance(cuts, CutSet) else resolve_cuts(cuts)
+    cuts = resolve_cuts(cuts)
     device = torch.device(device) if isinstance(device, str) else device
     while parent := facts.tuple_behind(node):
         node = parent
