@@ -7,14 +7,12 @@ The library is handed its mask ready-made, in the additive form that its kernels
 
 from __future__ import annotations
 
-import re
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.gputime import Case, Comparison, add_filter_option, randn, time_cases
-from benchmarks.harness import DEVICE, Results, add_jobs_option, make_parser
+from benchmarks.gputime import Case, compare, randn
+from benchmarks.harness import DEVICE
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, mask: Tensor) -> Tensor:
@@ -50,23 +48,8 @@ SIZES = {
     "padded 8x 150 of 200": (8, 12, 12, 32, 200, 200, 0, 150),
     "padded 32x 400 of 512": (32, 12, 12, 64, 512, 512, 0, 400),
 }
-
-
-def main() -> int:
-    parser = make_parser(__doc__)
-    add_jobs_option(parser)
-    add_filter_option(parser)
-    args = parser.parse_args()
-    names = [name for name in SIZES if re.search(args.only, name)]
-    if not names:
-        parser.error(f"no case matches {args.only!r}")
-    cases = {Case(name, attend, operands, SIZES[name]): ["eager", "fxpasses"] for name in names}
-    results, comparison = Results(args.json), Comparison("attention", "eager")
-    for case, rows in time_cases(cases, args, results):
-        comparison.add(case, rows)
-    comparison.summarize()
-    return int(comparison.missing > 0)
+CASES = [Case(name, attend, operands, sizes) for name, sizes in SIZES.items()]
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(compare(__doc__, "attention", "eager", CASES))

@@ -7,6 +7,7 @@ from memory, not from the L2 cache. Programs compile in parallel workers, and th
 from __future__ import annotations
 
 import argparse
+import re
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,8 @@ from benchmarks.harness import (
     Results,
     Row,
     Table,
+    add_jobs_option,
+    make_parser,
     relative_error,
     serialize_inductor_tuning,
     serialize_our_tuning,
@@ -206,5 +209,22 @@ class Comparison:
             print(f"{self.title}: {self.missing} cases failed or were wrong, and have no ratio")
 
 
-def add_filter_option(parser: argparse.ArgumentParser) -> None:
+def make_case_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = make_parser(description)
+    add_jobs_option(parser)
     parser.add_argument("--only", default="", metavar="REGEX", help="time only the cases whose names match")
+    return parser
+
+
+def compare(description: str | None, title: str, peer: str, cases: Sequence[Case]) -> int:
+    """A whole benchmark of fxpasses beside one peer, from the command line to the exit status."""
+    parser = make_case_parser(description)
+    args = parser.parse_args()
+    chosen = {case: [peer, "fxpasses"] for case in cases if re.search(args.only, case.name)}
+    if not chosen:
+        parser.error(f"no case matches {args.only!r}")
+    results, comparison = Results(args.json), Comparison(title, peer)
+    for case, rows in time_cases(chosen, args, results):
+        comparison.add(case, rows)
+    comparison.summarize()
+    return int(comparison.missing > 0)

@@ -5,14 +5,12 @@ python -m benchmarks.kernels --only softmax
 
 from __future__ import annotations
 
-import re
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.gputime import Case, Comparison, add_filter_option, randn, time_cases
-from benchmarks.harness import DEVICE, Results, add_jobs_option, make_parser
+from benchmarks.gputime import Case, compare, randn
+from benchmarks.harness import DEVICE
 from benchmarks.workloads import rotate
 
 HEAD_WIDTH = 128
@@ -89,20 +87,5 @@ CASES = [
 ]
 
 
-def main() -> int:
-    parser = make_parser(__doc__)
-    add_jobs_option(parser)
-    add_filter_option(parser)
-    args = parser.parse_args()
-    cases = {case: ["inductor", "fxpasses"] for case in CASES if re.search(args.only, case.name)}
-    if not cases:
-        parser.error(f"no case matches {args.only!r}")
-    results, comparison = Results(args.json), Comparison("kernels", "inductor")
-    for case, rows in time_cases(cases, args, results):
-        comparison.add(case, rows)
-    comparison.summarize()
-    return int(comparison.missing > 0)
-
-
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(compare(__doc__, "kernels", "inductor", CASES))

@@ -15,8 +15,8 @@ import statistics
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.gputime import Case, Comparison, add_filter_option, randn, time_cases
-from benchmarks.harness import Results, Row, add_jobs_option, make_parser
+from benchmarks.gputime import Case, Comparison, make_case_parser, randn, time_cases
+from benchmarks.harness import Results, Row
 from benchmarks.kernels import swiglu
 from benchmarks.workloads import LLAMA_1B, SMOL_135M
 
@@ -94,9 +94,7 @@ def print_gains_from_tuning(timed: dict[Case, dict[str, Row]]) -> None:
 
 
 def main() -> int:
-    parser = make_parser(__doc__)
-    add_jobs_option(parser)
-    add_filter_option(parser)
+    parser = make_case_parser(__doc__)
     parser.add_argument("--tuned", action="store_true", help="also time autotune=True")
     args = parser.parse_args()
     split_k, sweep = Comparison("split-k", "inductor-tuned"), Comparison("projections", "inductor")

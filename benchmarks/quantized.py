@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.formats import FORMATS
-from benchmarks.gputime import Case, Comparison, add_filter_option, randn, time_cases
-from benchmarks.harness import DEVICE, WRONG, Results, Table, add_jobs_option, make_parser
+from benchmarks.gputime import Case, Comparison, make_case_parser, randn, time_cases
+from benchmarks.harness import DEVICE, WRONG, Results, Table
 
 SHAPES = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 FEW_ROWS, MANY_ROWS = (1, 16, 32), 2048
@@ -53,9 +53,7 @@ def _case(name: str, shape: str, rows: int) -> Case:
 
 
 def main() -> int:
-    parser = make_parser(__doc__)
-    add_jobs_option(parser)
-    add_filter_option(parser)
+    parser = make_case_parser(__doc__)
     args = parser.parse_args()
     names, cases = [*FORMATS, "scaled_mm"], {}
     for shape, rows in ((shape, rows) for rows in FEW_ROWS for shape in SHAPES):
