@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.harness import default_dtype
+
 
 @dataclass(frozen=True)
 class Family:
@@ -77,10 +79,5 @@ def build(name: str, layers: int, dtype: torch.dtype, device: str, **changes: An
     family = FAMILIES[name]
     model_class = getattr(transformers, family.model_class)
     config = model_class.config_class(**{**family.settings, **dict.fromkeys(family.depth, layers), **changes})
-    usual = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)  # a cast afterwards would also round the rotary frequencies
-    try:
-        with torch.device(device):
-            return model_class(config).eval()
-    finally:
-        torch.set_default_dtype(usual)
+    with default_dtype(dtype), torch.device(device):  # a cast afterwards would also round the rotary frequencies
+        return model_class(config).eval()

@@ -7,7 +7,8 @@ import functools
 import json
 import math
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -34,14 +35,14 @@ def add_jobs_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jobs", type=int, default=CORES, help="compiles at a time (default: one a core)")
 
 
-def names_from(known: Collection[str]) -> Callable[[str], list[str]]:
+def names_from(known: Collection[Any]) -> Callable[[str], list[Any]]:
     """An argparse type for a comma-separated list of some of `known`."""
 
-    def parse(text: str) -> list[str]:
-        names = text.split(",")
-        if unknown := [name for name in names if name not in known]:
-            raise argparse.ArgumentTypeError(f"unknown: {', '.join(unknown)}; choose from {', '.join(known)}")
-        return names
+    def parse(text: str) -> list[Any]:
+        names, items = text.split(","), {str(item): item for item in known}
+        if unknown := [name for name in names if name not in items]:
+            raise argparse.ArgumentTypeError(f"unknown: {', '.join(unknown)}; choose from {', '.join(items)}")
+        return [items[name] for name in names]
 
     return parse
 
@@ -90,6 +91,16 @@ class Table:
     def _print(self, label: str, texts: list[str]) -> None:
         padded = [text.rjust(max(len(title), 7)) for text, (title, _) in zip(texts, self.columns)]
         print(label.ljust(self.label_width), *padded, sep="  ", flush=True)
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(usual)
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

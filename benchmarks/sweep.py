@@ -34,6 +34,7 @@ from benchmarks import families
 from benchmarks.attention_variants import VARIANTS, variant
 from benchmarks.families import FAMILIES
 from benchmarks.formats import FORMATS
+from benchmarks.harness import names_from
 from fxpasses.cache.store import DiskStore
 from fxpasses.codegen.lower import decompositions
 from fxpasses.compiler.context import CompileContext
@@ -305,16 +306,6 @@ def summary(outcomes: Sequence[Outcome]) -> str:
     return "\n".join([*lines, f"| all | {counts(outcomes)} | | |"])
 
 
-def _some_of(known: Sequence[Any]) -> Callable[[str], list[Any]]:
-    def parse(text: str) -> list[Any]:
-        names = {str(item): item for item in known}
-        if unknown := [name for name in text.split(",") if name not in names]:
-            raise argparse.ArgumentTypeError(f"{', '.join(unknown)}: choose from {', '.join(names)}")
-        return [names[name] for name in text.split(",")]
-
-    return parse
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     rows = sorted({count for mode in MODES.values() for count in mode.rows})
@@ -324,7 +315,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("rows", rows),
         ("cards", [*CARDS]),
     ):
-        parser.add_argument(f"--{flag}", type=_some_of(known), default=known, help=", ".join(map(str, known)))
+        parser.add_argument(f"--{flag}", type=names_from(known), default=known, help=", ".join(map(str, known)))
     parser.add_argument("--sample", type=int, metavar="N", help="run only N of the cases")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="processes")

@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from benchmarks.harness import default_dtype
+
 
 @dataclass
 class Workload:
@@ -148,12 +150,8 @@ SMOL_135M = {"layers": 30, "vocab": 49152, "width": 576, "hidden": 1536, "heads"
 
 def bfloat16_decoder(batch: int, shape: dict[str, int]) -> Decoder:
     """Its weights never exist in float32, which would take twice the memory."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.bfloat16)
-    try:
+    with default_dtype(torch.bfloat16):
         return Decoder(batch, **shape).bfloat16()
-    finally:
-        torch.set_default_dtype(default)
 
 
 def decode(batch: int, shape: dict[str, int]) -> Workload:
