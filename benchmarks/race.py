@@ -152,7 +152,7 @@ def standings(rows: list[Row]) -> list[Standing]:
             if (name := row["contender"]) == "eager" or name.endswith(WHOLE) == bool(way)
         }
         if peers:
-            label = ours["workload"] + (way and f", {way}") + ", loaded" * (ours["contender"] == LOADED)
+            label = ours["workload"] + (way and f", {way}") + ", loaded" * ours["contender"].startswith(LOADED)
             found.append(Standing(label, ours, min(peers.values(), key=lambda row: row["us"]), peers))
     return found
 

@@ -85,7 +85,3 @@ def has_autocast_rule(op: OpOverload) -> bool:
 def unwrapped(target: Any) -> Any:
     """What an op object itself calls."""
     return target._op if type(target) is OpOverload else target
-
-
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]

@@ -9,7 +9,7 @@ On failure: A VersionError.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fxpasses.compat.probing import private_apis_for
@@ -28,13 +28,13 @@ def compile_for(
     platform: tuple[str, Any, int],
     function: Any,
     signature: Sequence[str],
-    aligned: Sequence[int],
+    alignments: Mapping[int, int],
     wide: bool,
     options: dict[str, Any],
     repair: Callable[[str], str],
 ) -> Any:
     types = dict(zip(function.arg_names, [*signature, "constexpr"], strict=True))
-    attributes = {(i,): [["tt.divisibility", 16]] for i in aligned}
+    attributes = {(i,): [["tt.divisibility", nbytes]] for i, nbytes in alignments.items()}
     source = ASTSource(function, types, {"INDEX": tl.int64 if wide else tl.int32}, attributes)
     target = GPUTarget(*platform)
     kernel = triton.compile(source, target=target, options=options)

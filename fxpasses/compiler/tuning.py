@@ -19,6 +19,7 @@ from fxpasses.compat.quick_calls import below_autograd
 from fxpasses.diagnostics.counters import COUNTERS
 from fxpasses.diagnostics.notices import warn
 from fxpasses.diagnostics.progress import progress
+from fxpasses.diagnostics.wording import first_line_of
 from fxpasses.errors import CompileError, TritonFailed
 from fxpasses.executable.kernels import Variant
 from fxpasses.executable.plans import LaunchPlan, TensorRef
@@ -73,7 +74,7 @@ def _compiles(kernels: KernelCache, plan: LaunchPlan) -> bool:
     try:
         kernels.prepare((step.source, Variant()) for step in plan.launches)
     except TritonFailed as error:
-        warn(f"Autotuning dropped a candidate, because {str(error).splitlines()[0]}")
+        warn(f"Autotuning dropped a candidate, because {first_line_of(error)}")
         return False
     except CompileError as error:  # it does not fit, or the device's backend declines it
         log.debug("skipping a candidate: %s", error)

@@ -14,7 +14,7 @@ from typing import Any
 from fxpasses.compat.probing import private_apis_for
 from fxpasses.devices.ptx import repaired
 from fxpasses.errors import CompileError, TritonFailed, VersionError
-from fxpasses.executable.kernels import Binary, Source, Variant
+from fxpasses.executable.kernels import POINTER_ALIGNMENT, Binary, Source, Variant
 
 
 class _Turns:
@@ -61,7 +61,8 @@ def compile_kernel(source: Source, variant: Variant, platform: tuple[str, Any, i
     """Triton's compiled kernel for a platform such as ("cuda", 90, 32). No GPU is needed."""
     from fxpasses.compat.triton_compiler import compile_for
 
-    aligned = [i for i, kind in enumerate(source.signature) if kind[0] == "*" and i not in variant.misaligned]
+    pointers = (i for i, kind in enumerate(source.signature) if kind[0] == "*")
+    aligned = {i: POINTER_ALIGNMENT for i in pointers if i not in variant.misaligned}
     options = {
         "num_warps": source.warps,
         "num_stages": source.stages,
@@ -98,7 +99,7 @@ def interpreted(source: Source, variant: Variant) -> Callable[[int, Sequence[Any
 
     def launch(programs: int, arguments: Sequence[Any]) -> None:
         for i, (kind, argument) in enumerate(zip(signature, arguments, strict=True)):
-            if kind[0] == "*" and argument % 16 and i not in variant.misaligned:
+            if kind[0] == "*" and argument % POINTER_ALIGNMENT and i not in variant.misaligned:
                 raise CompileError(f"{source.name} was given a misaligned pointer, on which a GPU would fault")
         with _TURNS.to_interpret(), private_apis_for("interpreting kernels"):
             interpret(function, programs, signature, arguments, variant.wide)

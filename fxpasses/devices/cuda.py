@@ -14,13 +14,13 @@ import torch
 
 from fxpasses.compat.convolution import convolve_into
 from fxpasses.compat.device_state import current_cuda_device, raw_cuda_stream
-from fxpasses.compat.operators import argument_names
 from fxpasses.devices import cuda_driver, cuda_graphs
 from fxpasses.devices.base import DeviceBackend, Graph, KernelTask, Recorder
 from fxpasses.devices.building import compile_binary
 from fxpasses.errors import DeviceError
 from fxpasses.executable.kernels import Binary, Source, Variant
 from fxpasses.executable.target import Target
+from fxpasses.ops.facts import op_facts
 
 
 def allows_tf32() -> bool:
@@ -130,7 +130,7 @@ class CudaBackend(DeviceBackend):
 
 def _with_seed_where_it_is_read(op: Any, *args: Any, **kwargs: Any) -> Any:
     """These ops read dropout's seed on the device during a capture, and on the host otherwise."""
-    named = dict(zip(argument_names(op), args, strict=False)) | kwargs
+    named = dict(zip(op_facts(op).positions, args, strict=False)) | kwargs
     if named["dropout_p"] and not torch.cuda.is_current_stream_capturing():
         named |= {name: named[name].cpu() for name in ("philox_seed", "philox_offset")}
     return op(**named)

@@ -18,6 +18,7 @@ from fxpasses.compat.cuda_pools import allocating_in, allocator_must_know_of_cap
 from fxpasses.compat.device_state import raw_cuda_stream
 from fxpasses.devices import cuda_driver
 from fxpasses.devices.base import BrokenCapture, Graph, KernelTask
+from fxpasses.diagnostics.wording import first_line_of
 from fxpasses.errors import DeviceError
 
 _ONE_CAPTURE = threading.RLock()
@@ -132,7 +133,7 @@ class _Recorder:
             # torch refuses some calls before they reach the driver, and then says that a capture is the cause.
             if cuda_driver.is_capturing(self.stream) and "captur" not in str(error).lower():
                 raise
-            raise BrokenCapture(str(error).partition("\n")[0]) from error
+            raise BrokenCapture(first_line_of(error)) from error
 
     def finish(self) -> Graph:
         if not self.has_begun:

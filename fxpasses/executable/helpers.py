@@ -1,9 +1,9 @@
 """The kernels that the runtime launches on its own account."""
 
-from fxpasses.executable.kernels import Source
+from fxpasses.executable.kernels import POINTER_ALIGNMENT, Source
 
 BLOCK = 4096
-CELL_BYTES = 16  # kernels count on that alignment of every pointer
+CELL_BYTES = POINTER_ALIGNMENT  # kernels are given a pointer to each cell
 CELLS_A_FILL = 48
 
 # Copies any number of bytes. Unlike a library's copy, it can be pointed elsewhere after capture.

@@ -11,6 +11,7 @@ from fxpasses.executable.formulas import symbols_used, value_at
 from fxpasses.executable.joining import joined
 from fxpasses.executable.plans import KernelLaunch, LaunchPlan, TensorRef
 from fxpasses.executable.stages import CallOp, CheckLayout, MakeView, RunPlan
+from fxpasses.ops.spans import extent
 
 
 def verify_executable(executable: Executable) -> Executable:
@@ -133,8 +134,8 @@ def _plan_faults(plan: LaunchPlan, symbols: Set[str]) -> Iterator[str]:
     yield from _unknown(numbers, symbols & plan.hints.keys())
     for spec in plan.buffers:
         layout = spec.layout.at(plan.hints)
-        last = sum((size - 1) * stride for size, stride in zip(layout.sizes, layout.strides, strict=True))
-        if 0 not in layout.sizes and (last + 1) * layout.dtype.itemsize > value_at(spec.nbytes, plan.hints):
+        span = extent(layout.sizes, layout.strides)
+        if 0 not in layout.sizes and span * layout.dtype.itemsize > value_at(spec.nbytes, plan.hints):
             yield f"{spec.name} has fewer bytes than its tensor needs"
     allocated: set[int] = set()
     for i, step in enumerate(plan.steps):

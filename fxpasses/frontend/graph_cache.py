@@ -107,8 +107,7 @@ def entries_for(
 ) -> TraceEntries | None:
     """Where the traces of Dynamo's graph `gm` are kept, or None if no key could tell when they are stale."""
     settings, keyed_ops = tracing_settings(), set()
-    # Dynamo's fake inputs have the symbolic sizes. The placeholders of a part of its graph may lack them.
-    fakes = [node.meta.get("example_value", x) for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs)]
+    fakes = nodes.input_examples(gm, inputs)
     first_seen: dict[int, int] = {}
     owners = [first_seen.setdefault(min(nodes.storages(fake), default=-i), i) for i, fake in enumerate(fakes)]
     parts: list[object] = [cache.key, extra, settings, sorted(map(str, decompositions)), owners]

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from fxpasses.compat.fake_tensors import FakeTensor
 from fxpasses.compat.tensor_internals import base_of, is_transformed, storage_address
 from fxpasses.diagnostics.notices import runs_eagerly
+from fxpasses.graphs.nodes import input_examples
 from fxpasses.graphs.sources import first_line
 from fxpasses.ops.spans import Check, apartness
 
@@ -27,8 +28,7 @@ def guarded(
 
     `written` is None if tracing merged some inputs. Any input may then be a written one.
     """
-    given = enumerate(zip(gm.graph.find_nodes(op="placeholder"), inputs))
-    fakes = {i: node.meta.get("example_value", x) for i, (node, x) in given if _is_plain(x)}
+    fakes = {i: fake for i, fake in enumerate(input_examples(gm, inputs)) if _is_plain(inputs[i])}
     groups = _by_storage({i: inputs[i] for i in fakes}) if written is None else []
     written = fakes.keys() if written is None else written & fakes.keys()
     # Weights are many, so those that are only read are left out if only weights and buffers are written.

@@ -16,13 +16,13 @@ from fxpasses.compat.fake_tensors import real_tensors
 from fxpasses.compat.symbolic_sizes import bounds_of, expression_of, size_hint
 from fxpasses.frontend.dimensions import varies
 from fxpasses.frontend.exporting import export
-from fxpasses.graphs.nodes import aten
+from fxpasses.graphs.nodes import aten, input_examples
 from fxpasses.ops.cuts import CutSet
 
 
 def export_dynamos_graph(gm: fx.GraphModule, inputs: Sequence[Any], cuts: CutSet) -> ExportedProgram:
     """The program takes the same arguments, and has the graph's symbols with their bounds."""
-    fakes = [node.meta.get("example_value", x) for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs)]
+    fakes = input_examples(gm, inputs)
 
     def numbers(value: Any) -> Sequence[Any]:
         return value.shape if isinstance(value, Tensor) else [value]

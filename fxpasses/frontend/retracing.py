@@ -15,6 +15,7 @@ from fxpasses.compat.fake_tensors import FakeTensorMode, faking, python_dispatch
 from fxpasses.compat.fx_modules import mark_static
 from fxpasses.compat.symbolic_sizes import bounds_of, expression_of, has_unbacked_symbols
 from fxpasses.compat.tensor_internals import storage_id
+from fxpasses.diagnostics.wording import first_line_of
 from fxpasses.errors import FormatError, InputError
 from fxpasses.executable.definition import TensorType
 from fxpasses.executable.formulas import Formula, Symbols, value_at
@@ -28,7 +29,6 @@ from fxpasses.graphs.attention import example
 from fxpasses.graphs.nodes import aten
 from fxpasses.graphs.sources import first_line
 
-_LONGEST_LITERAL = 4096
 _KEPT_META = ("stack_trace", "nn_module_stack", "custom")
 
 
@@ -101,7 +101,7 @@ class Retracing:
         graph, first = self.gm.graph, len(self.interface.operands)
         for node, it, weight in zip(graph.find_nodes(op="placeholder")[first:], self.interface.weights, weights):
             users = [user for user in node.users if user.target is aten.lift_fresh_copy.default]
-            if not users or weight.is_meta or not 0 < weight.numel() <= _LONGEST_LITERAL:
+            if not users or weight.is_meta or not 0 < weight.numel() <= nodes.LITERAL_LIMIT:
                 continue
             with real_tensors():
                 data, elements = weight.tolist(), weight.flatten().tolist()
@@ -181,7 +181,7 @@ class _Propagation(fx.Interpreter):
             result = super().run_node(n)
         except (RuntimeError, IndexError, ValueError, ArithmeticError, AssertionError) as error:
             sizes = f" at the sizes {dict(self.sizes)}" if self.sizes else ""
-            cause = str(error).partition("\n")[0]
+            cause = first_line_of(error)
             raise InputError(f"The program fails{sizes}, in {n.target} ({first_line([n])}): {cause}") from error
         if n.op not in ("output", "get_attr"):
             n.meta["example_value"] = result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ aten = torch.ops.aten
 REBUILT_OUTPUTS = "fxpasses_rebuilt_outputs"
 # In the meta of a higher-order op that has a rule: that it will be lowered, or else why not.
 GENERATED, NOT_GENERATED = "generated", "not_generated"
+LITERAL_LIMIT = 4096  # elements, of a `torch.tensor(...)` that is folded
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 FUNCTIONALIZED = (auto_functionalized, auto_functionalized_v2)
@@ -38,6 +40,11 @@ FUNCTIONALIZED = (auto_functionalized, auto_functionalized_v2)
 def value(argument: Any) -> Any:
     """An argument, or a nest of them, with each node replaced by its fake value."""
     return fx.map_arg(argument, lambda node: node.meta.get("val"))
+
+
+def input_examples(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Dynamo's fake inputs, which have the symbolic sizes. The placeholders of a part of its graph may lack them."""
+    return [node.meta.get("example_value", x) for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs)]
 
 
 def storages(fake: Any) -> set[int]:

@@ -14,8 +14,6 @@ from fxpasses.graphs.editing import NodeBuilder, calls, replace
 from fxpasses.graphs.nodes import CASTS, aten, value
 from fxpasses.ops.cuts import CutSet
 
-_LITERAL_LIMIT = 4096  # elements
-
 
 def fold_literals(gm: fx.GraphModule, cuts: CutSet) -> None:
     """Make what `torch.tensor(...)` spells out in its final type and place. Weights never pass through that."""
@@ -31,7 +29,7 @@ def fold_literals(gm: fx.GraphModule, cuts: CutSet) -> None:
         fake = value(node)
         if nodes.is_named(node, cuts) or type(literal) is not Tensor or literal.is_meta:
             continue
-        if not (0 < literal.numel() <= _LITERAL_LIMIT and fake.layout == torch.strided and fake.is_contiguous()):
+        if not (0 < literal.numel() <= nodes.LITERAL_LIMIT and fake.layout == torch.strided and fake.is_contiguous()):
             continue
         with real_tensors():
             literal = literal.to("cpu", fake.dtype).contiguous()

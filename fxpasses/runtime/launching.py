@@ -14,7 +14,7 @@ from fxpasses.compat.quick_calls import allocator
 from fxpasses.devices.base import KernelTask
 from fxpasses.executable.formulas import Number, Symbols, value_at
 from fxpasses.executable.helpers import FILL
-from fxpasses.executable.kernels import Source, Variant
+from fxpasses.executable.kernels import POINTER_ALIGNMENT, Source, Variant
 from fxpasses.executable.layouts import SizedLayout
 from fxpasses.executable.literals import resolve, unwrap
 from fxpasses.executable.plans import Address, KernelLaunch, LaunchPlan, LibraryCall, TensorRef
@@ -54,7 +54,7 @@ class SizedLaunch:
         for i, pointer in self.pointers:
             root, start = memory[pointer.buffer]
             arguments[i] = root.data_ptr() + start + value_at(pointer.offset, self.symbols)
-            if arguments[i] % 16 or pointer.buffer in loose:
+            if arguments[i] % POINTER_ALIGNMENT or pointer.buffer in loose:
                 misaligned.append(i)
         for i, cell in self.step.cells.items():
             assert table is not None

@@ -17,7 +17,7 @@ from torch import Tensor
 from fxpasses.devices import BrokenCapture, KernelTask, Recorder
 from fxpasses.executable.formulas import Formula
 from fxpasses.executable.helpers import BLOCK, COPY, SIZED_COPY
-from fxpasses.executable.kernels import Variant
+from fxpasses.executable.kernels import POINTER_ALIGNMENT, Variant
 from fxpasses.runtime.launching import INT32_LIMIT, Memory, SizedCall, SizedPlan
 from fxpasses.runtime.scratch import ScratchMap
 from fxpasses.runtime.table import SizeTable
@@ -50,7 +50,7 @@ class Recording:
         old = self.addresses
         moved = [*compress(count(), map(ne, addresses, old))]
         for i in moved:
-            if i in self.pinned or ((addresses[i] - old[i]) % 16 and i not in self.loose):
+            if i in self.pinned or ((addresses[i] - old[i]) % POINTER_ALIGNMENT and i not in self.loose):
                 return False
         self.unsettled += moved
         changed = set()
@@ -134,7 +134,7 @@ class Recording:
         kernel, nbytes = COPY, most
         if isinstance(spec.nbytes, Formula) and self.table:
             kernel, nbytes = SIZED_COPY, self.table.addresses[spec.nbytes, False]
-        misaligned = frozenset([outer] if arguments[outer] % 16 or root in self.loose else [])
+        misaligned = frozenset([outer] if arguments[outer] % POINTER_ALIGNMENT or root in self.loose else [])
         function = self.sized.kernels.get(kernel, Variant(misaligned, most >= INT32_LIMIT))
         task = KernelTask(function, -(-most // BLOCK), [*arguments, nbytes])
         return self._kernel(recorder, task, after, {outer: root})

@@ -14,6 +14,7 @@ from fxpasses.devices import BrokenCapture, Recorder
 from fxpasses.diagnostics.counters import COUNTERS
 from fxpasses.errors import DeviceError
 from fxpasses.executable.definition import Executable
+from fxpasses.executable.kernels import POINTER_ALIGNMENT
 from fxpasses.executable.stages import RunPlan
 from fxpasses.runtime.buffers import is_given_up
 from fxpasses.runtime.memory import StreamMemory
@@ -191,9 +192,11 @@ class StageReplayer(UncapturedStage):
         assert memory is not None
         # The last recording must serve any address. So it stages all that it can, and uses no hosts, which pin it too.
         arena, is_last = len(addresses) - 1, len(self.recordings) == _MAX_RECORDINGS - 1
-        self.loose.update(i for i, address in enumerate(addresses) if address % 16)
+        self.loose.update(i for i, address in enumerate(addresses) if address % POINTER_ALIGNMENT)
         for earlier in self.recordings:
-            self.loose.update(i for i, address in enumerate(earlier.addresses) if (address - addresses[i]) % 16)
+            self.loose.update(
+                i for i, address in enumerate(earlier.addresses) if (address - addresses[i]) % POINTER_ALIGNMENT
+            )
             if len(self.recordings) >= _PINNED_RECORDINGS:
                 moved = {i for i in earlier.pinned if earlier.addresses[i] != addresses[i] or (is_last and i < arena)}
                 stageable = (buffer for buffer, can in sized.plan.library_buffers.items() if can)

@@ -37,7 +37,7 @@ class ScratchMap:
         # Those that write over a host can lie nowhere else. The others go first to the largest, so that few are used.
         own = {host: large.pop(head) for host, head in over_hosts.items()}
         for host in sorted(hosts, key=lambda host: (-nbytes(host), host)):
-            if (large or host in own) and nbytes(host) > SMALL_BYTES:
+            if large or host in own:
                 self._lodge(host, nbytes(host), large, own.get(host))
         rest = (life for head, life in lives.items() if head not in self.lodgers)
         block = pack(replace(it, last=it.last + _REUSE_DELAY * (it.nbytes <= SMALL_BYTES)) for it in rest)

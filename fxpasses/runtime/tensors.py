@@ -47,7 +47,7 @@ def conform(tensor: Any, layout: SizedLayout, device: torch.device, origin: str,
     if not is_wrapper(tensor) and not is_zero_tensor(tensor):
         require_memory(tensor, origin)
     copy = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
-    once = tuple(slice(1 if stride == 0 else None) for stride in layout.strides)
+    once = without_repeats(layout.strides)
     if not (may_overlap or elements_are_apart(copy[once].shape, layout.strides)):
         raise VerificationError(
             f"{origin} was traced as giving the strides {list(layout.strides)}, in which elements overlap, but "
@@ -56,6 +56,11 @@ def conform(tensor: Any, layout: SizedLayout, device: torch.device, origin: str,
     set_flags(copy, layout.conjugated, layout.negated)
     copy[once].copy_(tensor[once])
     return copy
+
+
+def without_repeats(strides: Sequence[int]) -> tuple[slice, ...]:
+    """The index that takes one element along each stride of 0, since `copy_` refuses to write to more."""
+    return tuple(slice(1 if stride == 0 else None) for stride in strides)
 
 
 def has_strides(tensor: Tensor, strides: tuple[int, ...]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -89,6 +90,6 @@ def _place(it: Dimension, paths: Sequence[str]) -> str:
 
 
 def _legend(interface: Interface, text: str, sizes: Symbols) -> str:
-    used = (it for it in interface.dimensions if it.name in text)
+    used = (it for it in interface.dimensions if it.name in re.findall(r"\w+", text))
     legend = " and ".join(f"{it.name} is {sizes[it.name]} by {_place(it, interface.paths)}" for it in used)
     return f", where {legend}" if legend else ""

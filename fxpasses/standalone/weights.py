@@ -18,7 +18,7 @@ from fxpasses.executable.interface import Weight
 from fxpasses.executable.layouts import SizedLayout
 from fxpasses.executable.structure import describe
 from fxpasses.ops.spans import extent
-from fxpasses.runtime.tensors import has_strides
+from fxpasses.runtime.tensors import has_strides, without_repeats
 from fxpasses.standalone.archive import Archive, Parts
 
 _SHARD_BYTES = 256 << 20  # saving and loading hold about two shards on the host at a time
@@ -144,7 +144,7 @@ def _placed(it: Weight, x: Tensor) -> Tensor:
             "Some of the given weights have other strides than they were compiled with, so they were copied, and "
             "later changes to them will not be seen. Lay them out as they were, such as with channels last."
         )
-    once = tuple(slice(1 if stride == 0 else None) for stride in layout.strides)
+    once = without_repeats(layout.strides)
     copy = _empty(it)
     copy[once].copy_(x.detach()[once])
     return copy
