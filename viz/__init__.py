@@ -1,6 +1,6 @@
 """A plan in, a picture out. Plans, records and reports are read as plain data, so nothing here imports torch.
 
-graphs (what was given) -> fold (what repeats) -> scene (boxes and arrows) -> dot (text) -> layout (Graphviz) -> page
+graphs (what was given) -> fold (what repeats) -> compose (a scene of boxes) -> dot -> layout (Graphviz) -> page
 """
 
 from __future__ import annotations

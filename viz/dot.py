@@ -9,8 +9,7 @@ import html
 from collections.abc import Iterator
 
 from fxpasses.diagnostics.wording import visible
-from fxpasses.viz.labels import Label, Span
-from fxpasses.viz.scene import Arrow, Box, Cluster, Scene, boxes
+from fxpasses.viz.scene import Arrow, Box, Cluster, Label, Scene, Span, boxes
 
 _INK, _GREY, _BLUE, _ORANGE, _RED, _PURPLE = "#1f2933", "#5f6b7a", "#3b73b9", "#c2570c", "#b4232c", "#7440b8"
 _PALE_BLUE, _PALE_ORANGE, _PALE_GREY = "#e9f1fb", "#ffe9d2", "#eef0f3"

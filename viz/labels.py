@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from fxpasses.diagnostics.records import NodeInfo, Partition, PartitionCode, Reason, StepInfo, ValueInfo
 from fxpasses.diagnostics.wording import format_bytes, plural, visible
 from fxpasses.viz.graphs import DrawnGraph
+from fxpasses.viz.scene import Label, Line, Span
 from fxpasses.viz.text import clip, short_op, tally, times, value_type
 
 # These bounds keep a diagram as narrow as a page. The HTML page has the whole text.
@@ -24,18 +25,6 @@ _PLUMBING = frozenset(
     "alias detach expand getitem permute select slice split split_with_sizes squeeze t transpose unsqueeze view "
     "_unsafe_view".split()
 )
-
-
-@dataclass(frozen=True)
-class Span:
-    """Plain text, and the name of the style that it is set in."""
-
-    text: str
-    style: str = "plain"
-
-
-Line = tuple[Span, ...]
-Label = tuple[Line, ...]
 
 
 @dataclass(frozen=True)

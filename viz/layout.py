@@ -9,8 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from fxpasses.viz import dot
+from fxpasses.viz.compose import build_scene
 from fxpasses.viz.graphs import DiagramError, DrawnGraph
-from fxpasses.viz.scene import DETAILS, Scene, boxes, build_scene
+from fxpasses.viz.scene import DETAILS, Scene, boxes
 
 _PAGE_BOXES = {"kernels": 48, "ops": 32}  # the most boxes in one graph that still read well without zooming
 _DIAGRAM_BOXES = 96  # and in all graphs together

@@ -13,8 +13,9 @@ from typing import Any
 from fxpasses.diagnostics.records import PartitionCode
 from fxpasses.diagnostics.wording import format_bytes, plural, visible
 from fxpasses.viz import layout
+from fxpasses.viz.compose import build_scene, fold_partitions
 from fxpasses.viz.graphs import DiagramError, DrawnGraph
-from fxpasses.viz.scene import Scene, build_scene, fold_partitions, panel_id
+from fxpasses.viz.scene import Scene, panel_id
 from fxpasses.viz.summary import Table, headline, summarize, tables
 from fxpasses.viz.text import short_op, tally, times, value_type
 
