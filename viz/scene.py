@@ -14,6 +14,7 @@ class Span:
 
     text: str
     style: str = "plain"
+    swatch: tuple[str, str] | None = None  # the fill and the border of a frame around it, in a legend
 
 
 Line = tuple[Span, ...]

@@ -37,26 +37,6 @@ def arrows_of(scene):
     return {(a.tail.border or a.tail.box, a.head.border or a.head.box): words(a.label) for a in scene.arrows}
 
 
-@pytest.fixture
-def no_dot(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-
-
-@pytest.fixture
-def no_graphviz(no_dot, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pygraphviz", None)
-    monkeypatch.setitem(sys.modules, "graphviz", None)
-
-
-@pytest.fixture(params=["dot", "pygraphviz"])
-def each_graphviz(request):
-    if request.param == "pygraphviz":
-        pytest.importorskip("pygraphviz")
-        request.getfixturevalue("no_dot")
-    elif not layout.shutil.which("dot"):
-        pytest.skip("needs `dot` on PATH")
-
-
 @pytest.mark.parametrize(
     ("suffix", "mark"),
     [(".svg", b"<svg"), (".PNG", b"\x89PNG"), (".pdf", b"%PDF"), (".dot", b"digraph"), (".html", b"<!doctype html>")],

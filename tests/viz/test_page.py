@@ -1,8 +1,5 @@
 """The HTML page, driven in headless Chromium."""
 
-import os
-import shutil
-
 import pytest
 
 from fxpasses.viz import render
@@ -11,24 +8,6 @@ from tests.viz.samples import HOSTILE, NORM, PRODUCT, compiled, decoder, hostile
 pytestmark = [needs_graphviz, pytest.mark.slow]
 
 webdriver = pytest.importorskip("selenium.webdriver", reason="needs selenium to drive a browser")
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    binary, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
-    if not (binary and driver):
-        pytest.skip("needs chromium and chromedriver on PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    for flag in [*flags.split(), "disable-sync", "disable-dev-shm-usage", "window-size=1400,1400"]:
-        options.add_argument(f"--{flag}")
-    options.add_argument(f"--user-data-dir={tmp_path_factory.mktemp('profile')}")
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")  # Chromium refuses to start as root without it
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
 
 
 @pytest.fixture
