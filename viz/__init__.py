@@ -1,6 +1,7 @@
 """A plan in, a picture out. Plans, records and reports are read as plain data, so nothing here imports torch.
 
-graphs (what was given) -> fold (what repeats) -> compose (a scene of boxes) -> dot -> layout (Graphviz) -> page
+The picture: graphs (what was given) -> groups (what repeats) -> compose (a scene) -> dot -> layout (Graphviz)
+The figures: graphs -> summary (data) -> sections (tables and findings) -> a terminal, or with the picture a page
 """
 
 from __future__ import annotations

@@ -5,15 +5,18 @@ Everything runs from top to bottom in the order in which it runs on the device.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from fxpasses.diagnostics.records import Partition, ValueInfo
+from fxpasses.diagnostics.records import StepInfo, Timing, ValueInfo
 from fxpasses.viz import labels
 from fxpasses.viz.fold import Folding, Repeat
 from fxpasses.viz.graphs import DrawnGraph
+from fxpasses.viz.groups import group_partitions
 from fxpasses.viz.labels import Crossing
 from fxpasses.viz.scene import Arrow, Box, Cluster, Label, Port, Scene, Span, boxes, panel_id
+from fxpasses.viz.text import without_numbers
+from fxpasses.viz.timing import Profile, read_profile
 
 _Trip = tuple[int, int, Crossing]  # from the position of one partition to that of another
 
@@ -22,9 +25,10 @@ def build_scene(graphs: Sequence[DrawnGraph], detail: str) -> Scene:
     groups: list[Cluster] = []
     arrows: list[Arrow] = []
     rows: list[list[_GraphDrawer]] = []
+    profile = read_profile(graphs)
     for number, graph in enumerate(graphs):
-        drawer = _GraphDrawer(graph, number, detail)
-        groups.append(drawer.draw(labels.graph_title(graph, number + 1 if len(graphs) > 1 else None)))
+        drawer = _GraphDrawer(graph, number, detail, profile)
+        groups.append(drawer.draw(labels.graph_title(graph, number + 1 if len(graphs) > 1 else None, profile)))
         arrows += drawer.arrows
         if rows and len(rows[-1]) == 1 and _side_by_side(rows[-1][0].graph, graph):
             rows[-1].append(drawer)
@@ -35,7 +39,7 @@ def build_scene(graphs: Sequence[DrawnGraph], detail: str) -> Scene:
         pairs = zip(upper, lower * 2)
         arrows += [Arrow(above.outputs, below.inputs, "hidden") for above, below in pairs]
     level = tuple((row[0].inputs.box, row[1].inputs.box) for row in rows if len(row) == 2)
-    return Scene(detail, tuple(groups), tuple(arrows), level)
+    return Scene(detail, tuple(groups), tuple(arrows), level, profile.limit if profile else None)
 
 
 def _side_by_side(left: DrawnGraph, right: DrawnGraph) -> bool:
@@ -43,17 +47,6 @@ def _side_by_side(left: DrawnGraph, right: DrawnGraph) -> bool:
     if right.kind != "inference":
         return right.kind == "backward"
     return not any(p.is_cut for graph in (left, right) for p in graph.plan.partitions)
-
-
-def fold_partitions(graph: DrawnGraph) -> Folding:
-    def key(p: Partition) -> Hashable:
-        if p.capturable and p.fingerprint:
-            return p.fingerprint
-        # Cuts that come from different lines stay apart, since the line is what the reader is looking for.
-        reasons = tuple((reason.kind, reason.source) for reason in p.reasons)
-        return reasons, tuple(node.op for node in p.nodes), tuple((v.dtype, v.shape) for v in p.inputs)
-
-    return Folding([key(p) for p in graph.plan.partitions])
 
 
 class _Folded:
@@ -90,10 +83,11 @@ class _Folded:
 
 
 class _GraphDrawer:
-    def __init__(self, graph: DrawnGraph, number: int, detail: str) -> None:
-        self.graph, self.number, self.detail = graph, number, detail
+    def __init__(self, graph: DrawnGraph, number: int, detail: str, profile: Profile | None) -> None:
+        self.graph, self.number, self.detail, self.profile = graph, number, detail, profile
         self.partitions = graph.plan.partitions
-        self.folded = _Folded(f"g{number}", fold_partitions(graph))
+        folding, self.groups = group_partitions(graph)
+        self.folded = _Folded(f"g{number}", folding)
         self.inputs, self.outputs = Port(f"g{number}in"), Port(f"g{number}out")
         self.arrows: list[Arrow] = []
         # By the position of a drawn partition. The graph's inputs stand before the first, its outputs after the last.
@@ -111,27 +105,33 @@ class _GraphDrawer:
         return Cluster(f"g{self.number}", "graph", title, (first, *middle, last))
 
     def _partition(self, position: int, count: int) -> Box | Cluster:
-        partition, name = self.partitions[position], panel_id(self.number, position)
-        notes = self._notes.get(position, ())
+        group, name = self.groups[position], panel_id(self.number, position)
+        partition, share, warned = group.first, self._share(group.timing), bool(group.warnings)
+        notes = self._notes.get(position, ()) + labels.time(group.timing, self.profile) + labels.warned(group.warnings)
         if not partition.capturable:
             self._tops[position] = self._bottoms[position] = Port(name)
-            return Box(name, "cut" if partition.is_cut else "views", labels.cut(partition, count) + notes, name)
-        code = self.graph.code.get(partition.name)
+            kind = "cut" if partition.is_cut else "views"
+            return Box(name, kind, labels.cut(partition, count) + notes, name, share, warned)
         if self.detail == "ops" and partition.nodes:
             children = self._ops(position)
-        elif self.detail == "kernels" and code and code.steps:
-            children = self._steps(position)
+        elif self.detail == "kernels" and group.code and group.code.steps:
+            children = self._steps(position, group.code.steps)
         else:
-            children = (Box(f"{name}body", "body", labels.partition_body(partition, code), name),)
+            children = (Box(f"{name}body", "body", labels.partition_body(partition, group.code), name),)
         inside = list(boxes(children))
         self._tops[position], self._bottoms[position] = Port(inside[0].id, name), Port(inside[-1].id, name)
-        return Cluster(name, "partition", labels.partition_title(partition) + notes, children, name)
+        if any(box.share is not None for box in inside):
+            share = None  # only the smallest things that have a time are shaded
+        return Cluster(name, "partition", labels.partition_title(group) + notes, children, name, share, warned)
 
-    def _steps(self, position: int) -> tuple[Box | Cluster, ...]:
-        steps = self.graph.code[self.partitions[position].name].steps
-        folded = _Folded(panel_id(self.number, position), Folding([step.name for step in steps]))
+    def _share(self, timing: Timing | None) -> float | None:
+        return self.profile.share(timing) if self.profile and timing else None
+
+    def _steps(self, position: int, steps: Sequence[StepInfo]) -> tuple[Box | Cluster, ...]:
+        groups = self.groups[position].steps
+        folded = _Folded(panel_id(self.number, position), self.groups[position].folding)
         links = _links(folded, ((earlier, i) for i, step in enumerate(steps) for earlier in step.after))
-        neighbours = list(pairwise(sorted({place.drawn for place in folded.folding.places})))
+        neighbours = list(pairwise(groups))
 
         def port(step: int) -> Port:
             return Port(panel_id(self.number, position, step))
@@ -143,13 +143,14 @@ class _GraphDrawer:
 
         def draw_step(i: int, count: int) -> Box:
             kind = "kernel" if steps[i].kernel else "library"
-            return Box(port(i).box, kind, labels.step(steps[i], count), port(i).box)
+            label = labels.step(groups[i], count) + labels.time(groups[i].timing, self.profile)
+            return Box(port(i).box, kind, label, port(i).box, self._share(groups[i].timing))
 
         return folded.draw(draw_step)
 
     def _ops(self, position: int) -> tuple[Box | Cluster, ...]:
         nodes, name = self.partitions[position].nodes, panel_id(self.number, position)
-        folded = _Folded(name, Folding([(n.op, n.source, labels.without_indices(n.module)) for n in nodes]))
+        folded = _Folded(name, Folding([(n.op, n.source, without_numbers(n.module)) for n in nodes]))
         ports = [Port(f"{name}n{place.drawn}") for place in folded.folding.places]
         self._op_ports.update({(position, i): port for i, port in enumerate(ports)})
         index = {node.name: i for i, node in enumerate(nodes)}
@@ -196,7 +197,7 @@ class _GraphDrawer:
         In training every partition saves or loads activations, and those arrows would bury all the rest.
         """
         end = len(self.partitions)
-        last = max((place.drawn for place in self.folded.folding.places), default=0)
+        last = max(self.groups, default=0)
         takes = [(head, crossing) for tail, head, crossing in trips if tail < 0 and self._drawn(head) != 0]
         gives = [(tail, crossing) for tail, head, crossing in trips if head == end and self._drawn(tail) != last]
         noted: set[int] = set()

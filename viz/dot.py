@@ -14,7 +14,9 @@ from fxpasses.viz.palette import (
     PALE_BLUE,
     PALE_GREY,
     PALE_ORANGE,
+    SHADES,
     WHITE,
+    shade,
 )
 from fxpasses.viz.scene import Arrow, Box, Cluster, Label, Line, Scene, Span, boxes
 
@@ -39,7 +41,7 @@ _ARROWS = {
     "hidden": "style=invis",
 }
 _NAMED = {"partition": "captured partition", "cut": "cut (octagon)", "kernel": "kernel", "library": "library call"}
-_STACKED = ("body", "kernel", "library")  # these stand in a column, so all get one width
+_STACKED = ("body", "kernel", "library")
 
 
 def statements(scene: Scene) -> list[str]:
@@ -47,13 +49,12 @@ def statements(scene: Scene) -> list[str]:
     font = f'fontname="{typeset.FACE}"'
     lines = [
         f"graph [{font} compound=true newrank=true ranksep=0.2 nodesep=0.2 pad=0.15 bgcolor=white]",
-        f"graph [labelloc=b label={typeset.markup(_legend(scene))}]",
+        f"graph [labelloc=b label={typeset.markup(_legend(scene), spacing=3)}]",
         f'node [{font} shape=box style=filled width=0 height=0 margin="0.11,0.04"]',
         f"edge [{font} arrowsize=0.7]",
     ]
     for graph in scene.graphs:
-        column = max((typeset.size(box.label)[0] for box in boxes([graph]) if box.kind in _STACKED), default=0)
-        lines += _item(graph, column)
+        lines += _item(scene, graph, _column_width(graph))
     lines += [f"{{rank=same {left} {right}}}" for left, right in scene.level]
     lines += map(_arrow, scene.arrows)
     return [f"\t{line}\n" for line in lines]
@@ -64,25 +65,38 @@ def source(scene: Scene, dpi: int | None = None) -> str:
     return "digraph fxpasses {\n" + resolution + "".join(statements(scene)) + "}\n"
 
 
-def _item(item: Box | Cluster, column: int) -> Iterator[str]:
-    fill, border, look = _LOOKS[item.kind]
+def _item(scene: Scene, item: Box | Cluster, column: int) -> Iterator[str]:
+    fill, border = _colours(scene, item.kind)
+    look = _LOOKS[item.kind][2]
+    if item.share is not None:
+        fill = shade(item.share)
+    if item.warned:
+        border, look = LINE_RED, f"{look} penwidth=3"
     link = f"opens_{item.panel}" if item.panel else "fixed"
     label = typeset.markup(item.label, column if item.kind in _STACKED else 0)
     attributes = f'{look} fillcolor="{fill}" color="{border}" class="{link}" label={label}'
     if isinstance(item, Box):
-        yield f"{item.id} [{_octagon_size(item.label) if item.kind == 'cut' else ''}{attributes}]"
+        if item.kind == "cut":  # given more height than it needs, Graphviz makes an octagon narrower
+            attributes += f" height={1.75 * typeset.size(item.label)[1] / 72:.2f}"
+        yield f"{item.id} [{attributes}]"
         return
     yield f"subgraph cluster_{item.id} {{"
     yield f"\tgraph [labelloc=t labeljust=l {attributes}]"
     for child in item.children:
-        yield from (f"\t{line}" for line in _item(child, column))
+        yield from (f"\t{line}" for line in _item(scene, child, column))
     yield "}"
 
 
-def _octagon_size(label: Label) -> str:
-    """Narrower than Graphviz would make it. A label fits if its shares of the width and the height add up to √2."""
-    width, height = typeset.size(label)
-    return f"fixedsize=shape width={(width + 4) / 0.82 / 72:.2f} height={(height + 2) / 0.58 / 72:.2f} "
+def _column_width(item: Box | Cluster) -> int:
+    """One width for the boxes in a graph's partitions, which also spans their titles and so keeps them in line."""
+    own = typeset.size(item.label)[0] if item.kind in (*_STACKED, "partition") else 0
+    return max([own, *map(_column_width, item.children if isinstance(item, Cluster) else ())])
+
+
+def _colours(scene: Scene, kind: str) -> tuple[str, str]:
+    """The fill and the border. Beside shades, a cut's own fill would be taken for one."""
+    fill, border, _ = _LOOKS[kind]
+    return WHITE if scene.shaded_by and kind in ("cut", "library") else fill, border
 
 
 def _arrow(arrow: Arrow) -> str:
@@ -101,13 +115,19 @@ def _arrow(arrow: Arrow) -> str:
 def _legend(scene: Scene) -> Label:
     """The graph's own label, which unlike a cluster always lands under the picture."""
     kinds = {"partition", *(box.kind for box in boxes(scene.graphs))}
-    swatches = [Span(name, "small", _LOOKS[kind][:2]) for kind, name in _NAMED.items() if kind in kinds]
-    lines: list[Line] = [
-        (Span("Legend", "strong"), *swatches),
-        (Span("mutated", "mutated"), Span("in place, by the arrow's target", "muted")),
-        (Span("copied", "copied"), Span("on every replay", "muted")),
-        (Span("×N", "strong"), Span("repeats, drawn once", "muted")),
-    ]
+    swatches = [Span(name, "small", _colours(scene, kind)) for kind, name in _NAMED.items() if kind in kinds]
+    lines: list[Line] = [(Span("Legend", "strong"), *swatches)]
+    if scene.shaded_by:
+        names = [f"{least:.0%}+" if least else f"under {sorted(SHADES)[1]:.0%}" for least in SHADES]
+        shades = [Span(name, "small", (fill, LINE_GREY)) for name, fill in zip(names, SHADES.values())]
+        lines.append((Span(f"Share of {scene.shaded_by} time", "strong"), *shades))
+    repeats = "repeats, drawn once" + (", with their times summed" if scene.shaded_by else "")
+    marks = _term("×N", "strong", repeats)
     if any(arrow.kind == "order" for arrow in scene.arrows):
-        lines.append((Span("dotted", "strong"), Span("runs next", "muted")))
-    return (lines[0], lines[1] + lines[2], sum(lines[3:], ()))
+        marks += _term("dotted", "strong", "runs next")
+    mutated = _term("mutated", "mutated", "in place, by the arrow's target")
+    return (*lines, mutated + _term("copied", "copied", "on every replay"), marks)
+
+
+def _term(word: str, style: str, meaning: str) -> Line:
+    return Span(word, style), Span(meaning, "muted")

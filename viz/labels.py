@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from fxpasses.diagnostics.records import NodeInfo, Partition, PartitionCode, Reason, StepInfo, ValueInfo
+from fxpasses.diagnostics.records import NodeInfo, Partition, PartitionCode, Reason, Timing, ValueInfo, WarningInfo
 from fxpasses.diagnostics.wording import format_bytes, plural, visible
 from fxpasses.viz.graphs import DrawnGraph
+from fxpasses.viz.groups import PartitionGroup, StepGroup
 from fxpasses.viz.scene import Label, Line, Span
-from fxpasses.viz.text import clip, short_op, tally, times, value_type
+from fxpasses.viz.text import (
+    clip,
+    clip_start,
+    cut_name,
+    format_share,
+    format_timing,
+    module_list,
+    short_op,
+    signature,
+    size_range,
+    tally,
+    times,
+    value_type,
+)
+from fxpasses.viz.timing import Profile, graph_time
 
 # These bounds keep a diagram as narrow as a page. The HTML page has the whole text.
 _WIDTH = 60
 _CODE_WIDTH = 48  # its letters are wider
 _MAX_REASONS = 3
+_MAX_SIZES = 3
 _MAX_TENSORS = 4
 
 # So common that in a count of a partition's ops they would crowd out those that do the work.
@@ -36,27 +51,38 @@ class Crossing:
     copied: bool
 
 
-def graph_title(graph: DrawnGraph, number: int | None) -> Label:
+def graph_title(graph: DrawnGraph, number: int | None, profile: Profile | None) -> Label:
     partitions = graph.plan.partitions
     name = f"{graph.kind} graph".capitalize() if graph.kind else "Plan"
     captured = plural(sum(p.capturable for p in partitions), "capturable partition")
     facts = f"{captured} and {plural(sum(p.is_cut for p in partitions), 'cut')} on {graph.device}"
-    if number is None:
-        return ((Span(name, "heading"),), (Span(facts, "muted"),))
+    label: Label = ((Span(f"{number}. {name}" if number else name, "heading"),), (Span(facts, "muted"),))
     # Among the graphs that Dynamo broke a model into, only the source tells one from another.
     start = next((node.source for p in partitions for node in p.nodes if node.source), None)
-    origin = _wrap(f"from {start}", "muted", lines=1) if start and graph.kind != "backward" else ()
-    return ((Span(f"{number}. {name}", "heading"),), (Span(facts, "muted"),), *origin)
+    if number and start and graph.kind != "backward":
+        label += _wrap(f"from {start}", "muted", lines=1)
+    if profile and not graph.timings:
+        label += ((Span("did not run, so it has no times", "muted"),),)
+    elif profile and number:
+        label += time(graph_time(graph), profile)
+    elif profile:
+        label += ((Span(f"{format_timing(profile.total)} · the {profile.limit} is the limit", "time"),),)
+    return label + warned([warning for warning in graph.warnings if not warning.partitions])
 
 
 def repeat_title(count: int, chained: bool) -> Label:
     return ((Span(f"×{count}", "count"), Span("each feeds the next" if chained else "independent", "muted")),)
 
 
-def partition_title(partition: Partition) -> Label:
+def partition_title(group: PartitionGroup) -> Label:
+    partition = group.first
     facts = [plural(len(partition.nodes), "op"), *_weights(partition)]
     title = (Span(clip(partition.name, _WIDTH), "name"), Span(" · ".join(facts), "muted"))
-    return (title, *_wrap(_module_range(partition.nodes), "muted", lines=1))
+    sizes = [size_range(size) for size in group.code.sizes] if group.code else []
+    if len(sizes) > _MAX_SIZES:
+        sizes[_MAX_SIZES - 1 :] = [f"and {len(sizes) - _MAX_SIZES + 1} more sizes"]
+    ranges = [(Span(clip(size, _WIDTH), "small"),) for size in sizes]
+    return (title, *_wrap(_module_range(partition.nodes), "module", lines=1), *ranges)
 
 
 def partition_body(partition: Partition, code: PartitionCode | None) -> Label:
@@ -74,9 +100,7 @@ def partition_body(partition: Partition, code: PartitionCode | None) -> Label:
 
 
 def cut(partition: Partition, count: int) -> Label:
-    ops = [short_op(node.op) for node in partition.nodes]
-    ops = list(dict.fromkeys(op for op in ops if op != "getitem")) or ops
-    label: Label = ((Span(clip(tally(ops, _CODE_WIDTH), _WIDTH), "name"), _count(count)),)
+    label: Label = ((Span(clip(cut_name(partition, _CODE_WIDTH), _WIDTH), "name"), _count(count)),)
     if not partition.is_cut:
         return (*label, (Span("launches nothing, so it is not captured", "muted"),))
     causes: dict[str, Reason] = {}  # the first reason on a line is the cause, and the others follow from it
@@ -90,11 +114,32 @@ def cut(partition: Partition, count: int) -> Label:
     return label + _wrap(" · ".join(notes + _weights(partition)), "muted")
 
 
-def step(info: StepInfo, count: int) -> Label:
-    if info.kernel is None:
-        return ((Span(clip(info.name.removesuffix(".default"), _WIDTH)), _count(count)),)
-    title = (Span(clip(info.name, 44), "strong"), Span(info.kernel.template or "", "template"), _count(count))
-    return (title, *_wrap(tally(map(short_op, info.kernel.ops), _WIDTH), "muted", lines=1))
+def step(group: StepGroup, count: int) -> Label:
+    info, kernel = group.first, group.first.kernel
+    if kernel:
+        title = (Span(clip(info.name, 44), "strong"), Span(clip(kernel.template or "", 20), "template"), _count(count))
+    else:
+        title = (Span(clip(info.name.removesuffix(".default"), 44)), Span("library", "muted"), _count(count))
+    modules = module_list(group.modules, _WIDTH - 14 if kernel else _WIDTH)
+    room = _WIDTH - len(modules)
+    ops = clip(tally(map(short_op, kernel.ops), room, "+{}"), room) if kernel else ""
+    shapes = (Span(clip(signature(info, _WIDTH), _WIDTH), "small"),)
+    return (title, shapes, (Span(modules, "module"), Span(ops, "muted")))
+
+
+def time(timing: Timing | None, profile: Profile | None) -> Label:
+    """Its share of the call, and its times."""
+    if timing is None or profile is None:
+        return ()
+    return ((Span(f"{format_share(profile.share(timing))} · {format_timing(timing)}", "time"),),)
+
+
+def warned(warnings: Sequence[WarningInfo]) -> Label:
+    """The start of the first message."""
+    if not warnings:
+        return ()
+    word = "Warning" if len(warnings) == 1 else f"{len(warnings)} warnings"
+    return _wrap(f"{word}: {warnings[0].message}", "warning", lines=3)
 
 
 def op(node: NodeInfo, count: int) -> Label:
@@ -137,11 +182,6 @@ def note(words: str, items: Sequence[Crossing]) -> Label:
     return ((Span(words, "muted"), Span(clip(types, 40), "small"), Span(total, "muted"), *flags),)
 
 
-def without_indices(module: str | None) -> str:
-    """Makes "layers.3.mlp" and "layers.4.mlp" equal."""
-    return re.sub(r"\d+", "*", module or "")
-
-
 def _count(count: int) -> Span:
     return Span(f"×{count}" if count > 1 else "", "count")
 
@@ -160,9 +200,7 @@ def _module_range(nodes: Sequence[NodeInfo]) -> str:
     modules = [node.module for node in nodes if node.module]
     if not modules:
         return ""
-    room = _WIDTH // 2 - 2
-    ends = dict.fromkeys((modules[0], modules[-1]))
-    return " → ".join(path if len(path) <= room else "…" + path[1 - room :] for path in ends)
+    return " → ".join(clip_start(path, _WIDTH // 2 - 2) for path in dict.fromkeys((modules[0], modules[-1])))
 
 
 def _wrap(text: str, style: str, lines: int = 2, width: int = _WIDTH) -> Label:

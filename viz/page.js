@@ -40,10 +40,11 @@ function showPanel(name) {
   for (const section of document.querySelectorAll("aside > section")) section.hidden = section.id !== id;
   for (const shape of canvas.querySelectorAll("g")) shape.classList.toggle("selected", panelOf(shape) === name);
   document.querySelector("aside").scrollTop = 0;
-  const kernel = document.querySelector(`[data-steps~="${name}"]`);
-  if (kernel) {
-    kernel.open = true;
-    kernel.scrollIntoView();
+  for (const use of document.querySelectorAll("[data-step]")) {
+    if (!use.classList.toggle("selected", use.dataset.step === name)) continue;
+    use.parentNode.open = true;
+    use.parentNode.scrollIntoView();
+    use.scrollIntoView({ block: "nearest" });
   }
 }
 

@@ -27,6 +27,8 @@ class Box:
     kind: str  # "end", "cut", "views", "body", "kernel", "library" or "op"
     label: Label
     panel: str | None = None  # the part of the HTML page that a click on it opens
+    share: float | None = None  # of a call's time, if it is shaded by that
+    warned: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Cluster:
     label: Label
     children: tuple[Box | Cluster, ...]
     panel: str | None = None
+    share: float | None = None
+    warned: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Scene:
     graphs: tuple[Cluster, ...]
     arrows: tuple[Arrow, ...]
     level: tuple[tuple[str, str], ...]  # pairs of boxes that stand at one height
+    shaded_by: str | None = None  # whose time: "GPU" or "host"
 
 
 def boxes(items: Iterable[Box | Cluster]) -> Iterator[Box]:

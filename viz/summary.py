@@ -1,29 +1,24 @@
-"""The figures of a report: once as data, and from that as tables for a terminal or a page."""
+"""The figures of a report: as data, which is also its JSON, and as text for a terminal."""
 
 from __future__ import annotations
 
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from fxpasses.diagnostics.records import PassInfo
 from fxpasses.diagnostics.wording import format_bytes, plural, visible
 from fxpasses.viz.graphs import DrawnGraph, distinct_kernels
-from fxpasses.viz.text import clip, short_op, tally, times
+from fxpasses.viz.sections import Findings, Table, sections
+from fxpasses.viz.text import clip
+from fxpasses.viz.timing import profile_figures
 
 _MAX_ROWS = 12  # of a list in a terminal; the JSON and the page have them all
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: tuple[str, ...]
-    rows: Sequence[tuple[str | int, ...]]
-
-
 def summarize(graphs: Sequence[DrawnGraph]) -> dict[str, Any]:
-    """Only dicts, lists, strings and numbers, so that it is also the report's JSON."""
+    """Only dicts, lists, strings and numbers, and no key for a profile, warnings or passes that it lacks."""
     steps = [step for graph in graphs for step in graph.steps]
     launches = Counter((step.kernel.name, step.kernel.source) for step in steps if step.kernel)
     products = Counter(
@@ -33,6 +28,7 @@ def summarize(graphs: Sequence[DrawnGraph]) -> dict[str, Any]:
         for product in code.products
     )
     rows = [_graph_figures(graph) for graph in graphs]
+    optional = {"profile": profile_figures(graphs), "warnings": _warnings(graphs), "passes": _passes(graphs)}
     return {
         "partitions": sum(row["partitions"] for row in rows),
         "bytes_copied": sum(row["bytes_copied"] for row in rows),
@@ -48,6 +44,7 @@ def summarize(graphs: Sequence[DrawnGraph]) -> dict[str, Any]:
             for (product, template, parameters, origin), count in products.items()
         ],
         "notes": _notes(graphs),
+        **{key: figures for key, figures in optional.items() if figures},
     }
 
 
@@ -64,41 +61,13 @@ def headline(summary: dict[str, Any]) -> str:
             plural(sum(summary["library_calls"].values()), "library call"),
             f"{format_bytes(summary['bytes_copied'])} copied a call",
         ]
+    if "warnings" in summary:
+        parts.append(plural(len(summary["warnings"]), "warning"))
     return ", ".join(parts)
 
 
-def tables(summary: dict[str, Any]) -> list[Table]:
-    """All but the cuts, whose long sentences do not suit columns. Empty tables are left out."""
-    counted = ("partitions", "distinct", "cuts", "kernel_launches", "library_calls")
-    graphs = [
-        (
-            f"{number}. {graph['kind']}",
-            graph["device"],
-            *(graph[key] for key in counted),
-            format_bytes(graph["bytes_copied"]),
-        )
-        for number, graph in enumerate(summary["graphs"], 1)
-        if graph["kind"]
-    ]
-    kernels = [
-        (k["name"], k["launches"], k["template"] or "-", tally(map(short_op, k["ops"]), 60)) for k in summary["kernels"]
-    ]
-    products = [
-        (p["product"], p["count"], p["template"], p["origin"], " ".join(f"{k}={v}" for k, v in p["parameters"].items()))
-        for p in summary["products"]
-    ]
-    found = [
-        Table("Graphs", ("graph", "device", *(key.replace("_", " ") for key in counted), "copied"), graphs),
-        Table("Kernels", ("kernel", "launches", "template", "fused ops"), kernels),
-        Table("Products and attention", ("product", "count", "template", "chosen by", "parameters"), products),
-        Table("Library calls", ("library call", "count"), list(summary["library_calls"].items())),
-    ]
-    return [table for table in found if table.rows]
-
-
 def as_text(summary: dict[str, Any]) -> str:
-    blocks = [_table_lines(table) for table in tables(summary)]
-    blocks[1:1] = [_cut_lines(group) for group in summary["cuts"]]  # after the graphs: they are what a reader came for
+    blocks = [_table_lines(each) if isinstance(each, Table) else _finding_lines(each) for each in sections(summary)]
     blocks = [[headline(summary)], *blocks, [f"note: {note}" for note in summary["notes"]]]
     return "\n\n".join("\n".join(map(visible, block)) for block in blocks if block)
 
@@ -141,6 +110,36 @@ def _cuts_by_reason(graphs: Sequence[DrawnGraph]) -> list[dict[str, Any]]:
     ]
 
 
+def _warnings(graphs: Sequence[DrawnGraph]) -> list[dict[str, Any]]:
+    about: dict[tuple[int, str, str | None], dict[str, None]] = {}
+    for number, graph in enumerate(graphs, 1):
+        for warning in graph.warnings:
+            about.setdefault((number, warning.message, warning.source), {}).update(dict.fromkeys(warning.partitions))
+    return [
+        {"graph": number, "message": message, "source": source, "partitions": list(names)}
+        for (number, message, source), names in about.items()
+    ]
+
+
+def _passes(graphs: Sequence[DrawnGraph]) -> list[dict[str, Any]]:
+    """Summed over the graphs. Near misses are alike if their reason and their line are."""
+    by_name: dict[str, list[PassInfo]] = {}
+    for info in (info for graph in graphs for info in graph.passes):
+        by_name.setdefault(info.name, []).append(info)
+    figures = []
+    for name, runs in by_name.items():
+        nodes: dict[tuple[str, str | None], list[str]] = {}
+        for miss in (miss for run in runs for miss in run.near_misses):
+            nodes.setdefault((miss.reason, miss.source), []).append(miss.node)
+        misses = [
+            {"reason": reason, "source": source, "count": len(names), "nodes": names}
+            for (reason, source), names in sorted(nodes.items(), key=lambda item: -len(item[1]))
+        ]
+        counts = [run.matches for run in runs if run.matches is not None]
+        figures.append({"name": name, "matches": sum(counts) if counts else None, "near_misses": misses})
+    return figures
+
+
 def _notes(graphs: Sequence[DrawnGraph]) -> list[str]:
     if not graphs:
         return ["The call compiled no graph: it ran no tensor op that Dynamo could trace, or a warning says why."]
@@ -157,32 +156,33 @@ def _notes(graphs: Sequence[DrawnGraph]) -> list[str]:
     ]
     if (pieces := sum(graph.kind != "backward" for graph in graphs)) > 1:
         notes.append(f"Dynamo traced the call as {pieces} graphs. With fullgraph=True it says where it broke, and why.")
+    if any(graph.timings for graph in graphs):
+        untimed = [(number, graph.kind) for number, graph in enumerate(graphs, 1) if not graph.timings]
+        notes += [f"Graph {number} ({kind}) did not run, so it has no times." for number, kind in untimed]
     return list(dict.fromkeys(notes))
 
 
-def _cut_lines(group: dict[str, Any]) -> list[str]:
-    lines = [times(f"cut: {group['reason']}", group["count"])]
-    sites = group["sites"][:_MAX_ROWS]
-    for site in sites:
-        also = f" (and {plural(len(site['also']), 'more op')} on that line)" if site["also"] else ""
-        lines.append("  " + times(site["detail"], site["count"] if len(sites) > 1 else 1) + also)
-        if site["source"]:
-            lines.append(f"    at {site['source']}")
-    lines += _more(len(group["sites"]))
-    for hint in dict.fromkeys(site["hint"] for site in sites if site["hint"]):
+def _finding_lines(findings: Findings) -> list[str]:
+    lines, shown = [f"{findings.kind}: {findings.subject}"], findings.rows[:_MAX_ROWS]
+    for finding in shown:
+        lines.append(f"  {finding.text}")
+        if finding.source:
+            lines.append(f"    at {finding.source}")
+    lines += _more(len(findings.rows))
+    for hint in dict.fromkeys(finding.hint for finding in shown if finding.hint):
         lines += textwrap.wrap(hint, 110, initial_indent="  hint: ", subsequent_indent=" " * 8)
     return lines
 
 
 def _table_lines(table: Table) -> list[str]:
-    numeric = [isinstance(cell, int) for cell in table.rows[0]]
+    numeric = table.numeric
     rows = [[clip(visible(str(cell)), 70) for cell in row] for row in (table.header, *table.rows[:_MAX_ROWS])]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = [
         "  ".join(cell.rjust(w) if right else cell.ljust(w) for cell, w, right in zip(row, widths, numeric)).rstrip()
         for row in rows
     ]
-    return lines + _more(len(table.rows))
+    return ([table.caption] if table.caption else []) + lines + _more(len(table.rows))
 
 
 def _more(total: int) -> list[str]:

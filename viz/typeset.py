@@ -58,6 +58,9 @@ STYLES = {
     "muted": Style(10, GREY),
     "code": Style(10, code=True),
     "template": Style(10, BLUE, bold=True),
+    "module": Style(10, BLUE),
+    "time": Style(10, bold=True),
+    "warning": Style(10, RED),
     "mutated": Style(10, RED, bold=True),
     "copied": Style(10, PURPLE, bold=True),
 }
@@ -69,12 +72,12 @@ def size(label: Label) -> tuple[int, int]:
     return max(map(_line_width, lines), default=0), sum(map(_line_height, lines))
 
 
-def markup(label: Label, width: int = 0, indent: int = 0) -> str:
+def markup(label: Label, width: int = 0, indent: int = 0, spacing: int = 0) -> str:
     """The value of a `label` attribute, at least `width` points wide."""
     width = max(width, size(label)[0])
     margin = f'<td width="{indent}"></td>' if indent else ""
     rows = [margin + _line(line, width) for line in _printed(label)]
-    return f"<{_table(rows)}>" if rows else '""'
+    return f"<{_table(rows, spacing)}>" if rows else '""'
 
 
 def _printed(label: Label) -> list[Line]:
@@ -102,9 +105,9 @@ def _cell(span: Span, width: int) -> str:
     )
 
 
-def _table(rows: Iterable[str]) -> str:
+def _table(rows: Iterable[str], spacing: int = 0) -> str:
     body = "".join(f"<tr>{row}</tr>" for row in rows)
-    return f'<table border="0" cellspacing="0" cellpadding="0">{body}</table>'
+    return f'<table border="0" cellspacing="{spacing}" cellpadding="0">{body}</table>'
 
 
 def _escape(text: str) -> str:
@@ -113,9 +116,8 @@ def _escape(text: str) -> str:
 
 
 def _span_width(span: Span) -> int:
-    style, text = STYLES[span.style], visible(span.text)
-    # A Graphviz without Pango measures monospace text by its bytes.
-    ems = _CODE_EMS * len(text.encode()) if style.code else sum(_EMS.get(c, _OTHER_EMS) for c in text)
+    style = STYLES[span.style]
+    ems = sum(_CODE_EMS if style.code and c.isascii() else _EMS.get(c, _OTHER_EMS) for c in visible(span.text))
     return math.ceil(ems * style.points * (_BOLD if style.bold else 1)) + _padding(span)
 
 

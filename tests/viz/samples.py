@@ -8,8 +8,21 @@ from dataclasses import replace
 import pytest
 
 from fxpasses.compiler.report import GraphRecord
-from fxpasses.diagnostics.records import KernelInfo, PartitionCode, ProductInfo, StepInfo
+from fxpasses.diagnostics.records import (
+    KernelInfo,
+    NearMiss,
+    PartitionCode,
+    PartitionTiming,
+    PassInfo,
+    ProductInfo,
+    SizeInfo,
+    StepInfo,
+    Timing,
+    WarningInfo,
+)
 from fxpasses.partition.plan import NodeInfo, Partition, Plan, Reason, ValueInfo
+from fxpasses.viz import layout
+from fxpasses.viz.graphs import read_graphs
 
 needs_graphviz = pytest.mark.skipif(
     not (shutil.which("dot") or importlib.util.find_spec("pygraphviz")), reason="needs `dot` or pygraphviz"
@@ -87,6 +100,40 @@ def compiled(plan, kind="inference"):
     return GraphRecord(kind, plan.device, plan, code, runs_kernels=True, seconds={"partition": 0.25, "codegen": 0.5})
 
 
+def described(record):
+    """Gives each step its shapes and its layer's module, and each partition a range of sizes."""
+    row, weight = ValueInfo("x", "bfloat16", ("s0", 2048), 4096), ValueInfo("w", "bfloat16", (2048, 2048), 2**23)
+    code = {}
+    for layer, (name, old) in enumerate(record.code.items()):
+        details = zip(old.steps, [(row,), (row, weight), (row, row, weight)], ["norm", "attn.qkv", "mlp.down"])
+        steps = tuple(replace(s, reads=r, writes=(row,), modules=(f"layers.{layer}.{m}",)) for s, r, m in details)
+        code[name] = replace(old, steps=steps, sizes=(SizeInfo("s0", 5, 1, 8, 512),))
+    return replace(record, code=code)
+
+
+def profiled(record, cut_host_us=4.0):
+    """On the GPU a norm takes 2 us, a library call 10, a product 30 and a cut 8, give or take a little noise."""
+    timings = {}
+    for position, partition in enumerate(record.plan.partitions):
+        noise = position * 1e-6
+        steps = (Timing(1.0, 2.0 + noise, 4e9), Timing(3.0, 10.0 + noise), Timing(1.0, 30.0 + noise, 2e12))
+        whole = PartitionTiming(Timing(5.0, 42.0 + 3 * noise), steps)
+        timings[partition.name] = whole if partition.capturable else PartitionTiming(Timing(cut_host_us, 8.0))
+    return replace(record, timings=timings)
+
+
+def warned(record, *partitions, message="The cache moves on every call, so it is copied in. Keep it in one place."):
+    return replace(record, warnings=(*record.warnings, WarningInfo(message, "model.py:9: cache = grow()", partitions)))
+
+
+def everything(layers):
+    """A profile, a warning about the whole graph and one about the last partition, and a rewrite."""
+    record = warned(profiled(described(compiled(decoder(layers)))), f"partition_{layers}")
+    misses = tuple(NearMiss(f"mul_{n}", "its result is used twice", "model.py:4: y = x * w") for n in range(layers))
+    passes = (PassInfo("fuse_norm", 2, misses), PassInfo("tidy"))
+    return replace(warned(record, message="It was compiled for the ninth time."), passes=passes)
+
+
 def hostile(text=HOSTILE):
     """A record with `text` wherever a user's words can arrive."""
     value = ValueInfo(text, text, (text,), 8)
@@ -94,8 +141,31 @@ def hostile(text=HOSTILE):
     kernel = KernelInfo(text, f"# </pre></script>{text}", text, (text,))
     stop = Partition("cut_0", (node,), False, (Reason(text, text, text, text),), inputs=(value,))
     plan = Plan((Partition(text, (node,), True, inputs=(value,)), stop), (text,), (text,), (text,))
-    code = PartitionCode((StepInfo(text, kernel, ()),), (ProductInfo(text, text, {text: 1}, text),), text)
-    return replace(compiled(plan), code={text: code})
+    step, size = StepInfo(text, kernel, (), (value,), (value,), (text,)), SizeInfo(text, 1, 1, 2, None)
+    code = PartitionCode((step,), (ProductInfo(text, text, {text: 1}, text),), text, sizes=(size,))
+    time = Timing(1.0, 2.0, 3e9)
+    return replace(
+        compiled(plan),
+        code={text: code},
+        passes=(PassInfo(text, 1, (NearMiss(text, text, text),)),),
+        warnings=(WarningInfo(text, text), WarningInfo(text, text, (text, "cut_0"))),
+        timings={text: PartitionTiming(time, (time,)), "cut_0": PartitionTiming(time)},
+    )
+
+
+def scene_of(x, detail=None):
+    return layout.choose_scene(read_graphs(x), detail)
+
+
+def items(groups):
+    """Every box and every group."""
+    for item in groups:
+        yield item
+        yield from items(getattr(item, "children", ()))
+
+
+def words(label):
+    return "\n".join(filter(None, (" ".join(span.text for span in line if span.text) for line in label)))
 
 
 def svg_texts(path):

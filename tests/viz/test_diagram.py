@@ -5,31 +5,30 @@ from types import SimpleNamespace
 import pytest
 
 from fxpasses.compiler.report import Report
+from fxpasses.diagnostics.records import PartitionCode, SizeInfo, StepInfo, ValueInfo
 from fxpasses.partition.plan import NodeInfo, Partition, Plan
 from fxpasses.viz import DiagramError, layout, notebook, render, to_dot
-from fxpasses.viz.graphs import read_graphs
 from fxpasses.viz.scene import DETAILS, boxes
 from tests.processes import run_python
 from tests.viz.samples import (
     HOSTILE,
+    NORM,
     compiled,
     cut,
     decoder,
+    described,
+    everything,
     hostile,
+    items,
     needs_graphviz,
+    scene_of,
     svg_texts,
     tangle,
     tensor,
     towers,
+    warned,
+    words,
 )
-
-
-def scene_of(x, detail=None):
-    return layout.choose_scene(read_graphs(x), detail)
-
-
-def words(label):
-    return "\n".join(" ".join(span.text for span in line if span.text) for line in label)
 
 
 def arrows_of(scene):
@@ -135,11 +134,73 @@ def test_kernels_show_their_template_and_fused_ops_and_only_direct_waits():
     scene = scene_of(compiled(decoder(0)))
     assert [words(b.label) for b in boxes(scene.graphs)][1:-1] == [
         "rms_norm\nmul ×2",
-        "aten::mm",
+        "aten::mm library",
         "down decompose_k\nmm",
     ]
     waits = [(a.tail.box, a.head.box) for a in scene.arrows if a.kind == "flow"]
     assert waits == [("g0p0s0", "g0p0s1"), ("g0p0s1", "g0p0s2")]
+
+
+def test_a_launch_shows_its_shapes_and_its_module_in_every_layer():
+    scene = scene_of(described(compiled(decoder(80))))
+    calls = [words(box.label) for box in boxes(scene.graphs) if box.kind == "library"]
+    shapes = "bf16[s0, 2048], bf16[2048, 2048] → bf16[s0, 2048]"
+    assert calls == [f"aten::mm library\n{shapes}\nlayers.{n}.attn.qkv" for n in (0, "*", 80)]
+
+
+def test_calls_of_one_op_fold_only_if_their_shapes_are_equal():
+    def call(module, rows):
+        value = ValueInfo("x", "float32", (rows,), 4 * rows)
+        return StepInfo("aten::mm.default", None, (), (value,), (value,), (f"attn.{module}",))
+
+    code = {"partition_0": PartitionCode((call("k", 2), call("v", 2), call("q", 8)), (), "")}
+    assert [words(box.label) for box in boxes(scene_of(replace(compiled(decoder(0)), code=code)).graphs)][1:-1] == [
+        "aten::mm library ×2\nf32[2] → f32[2]\nattn.{k, v}",
+        "aten::mm library\nf32[8] → f32[8]\nattn.q",
+    ]
+
+
+def test_a_kernel_of_many_tensors_and_modules_keeps_to_three_short_lines():
+    values = tuple(ValueInfo("x", "float32", (n, 64), 256 * n) for n in range(1, 40))
+    modules = tuple(f"model.language_model.decoder.layers.3.part_{n}" for n in range(40))
+    code = {"partition_0": PartitionCode((StepInfo(NORM.name, NORM, (), values, values, modules),), (), "")}
+    (box,) = scene_of(replace(compiled(decoder(0)), code=code)).graphs[0].children[1].children
+    _, shapes, origin = words(box.label).splitlines()
+    assert shapes.startswith("f32[39, 64], ") and "→ f32[39, 64], " in shapes and "part_0" in origin
+    assert max(len(shapes), len(origin)) <= 61
+
+
+@pytest.mark.parametrize(
+    ("size", "text"),
+    [
+        (SizeInfo("s0", 5, 1, 8, 512), "s0 = 5: one recording for 1 to 8, of at most 512"),
+        (SizeInfo("s1", 5, 5, 5, None), "s1 = 5: a recording for each size"),
+    ],
+)
+def test_a_partition_shows_its_ranges(size, text):
+    record = replace(compiled(decoder(0)), code={"partition_0": PartitionCode((), (), "", sizes=(size,))})
+    assert words(scene_of(record).graphs[0].children[1].label).endswith(text)
+
+
+@pytest.mark.parametrize("detail", DETAILS)
+@pytest.mark.parametrize("name", ["partition_40", "cut_40"])
+def test_one_warned_layer_stands_out_of_the_fold(detail, name):
+    scene = scene_of(warned(compiled(decoder(80)), name), detail)
+    (marked,) = [item for item in items(scene.graphs) if item.warned]
+    assert "Warning: The cache moves on every call" in words(marked.label)
+    assert marked in scene.graphs[0].children
+
+
+def test_layers_that_all_warn_alike_still_fold():
+    record = compiled(decoder(80))
+    for n in range(1, 80):
+        record = warned(record, f"partition_{n}", message=f"cache{n} moves.")
+    (marked,) = [item for item in items(scene_of(record).graphs) if item.warned]
+    assert words(marked.label).endswith("79 warnings: cache1 moves.")
+
+
+def test_a_warning_about_a_whole_graph_stands_under_its_title():
+    assert "Warning: It was compiled for the ninth time." in words(scene_of(everything(1)).graphs[0].label)
 
 
 def test_the_default_detail_suits_the_size():

@@ -4,7 +4,7 @@ import pytest
 
 from fxpasses.compiler.report import Report
 from fxpasses.viz import render
-from tests.viz.samples import compiled, decoder, hostile, towers
+from tests.viz.samples import compiled, decoder, everything, hostile, towers
 
 pytestmark = pytest.mark.slow
 
@@ -34,13 +34,14 @@ return shown.length ? faults : ["no text"];
 """
 
 DIAGRAMS = {
-    "kernels.svg": (compiled(decoder(16)), "kernels"),
+    "kernels.svg": (everything(16), "kernels"),
+    "partitions.svg": (everything(3), "partitions"),
     "ops.svg": (decoder(3), "ops"),
     "training.svg": (Report((compiled(decoder(1), "forward"), compiled(towers(3), "backward"))), "partitions"),
     "wide_letters.svg": (hostile("WM@%mw_" * 12), "kernels"),
     "narrow_letters.svg": (hostile("trif.jl " * 12), "kernels"),
     "odd_letters.svg": (hostile(), "kernels"),
-    "page.html": (compiled(decoder(3)), "kernels"),
+    "page.html": (everything(3), "kernels"),
 }
 
 

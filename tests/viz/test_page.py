@@ -1,9 +1,12 @@
 """The HTML page, driven in headless Chromium."""
 
+import re
+
 import pytest
 
 from fxpasses.viz import render
-from tests.viz.samples import HOSTILE, NORM, PRODUCT, compiled, decoder, hostile, needs_graphviz, tangle
+from fxpasses.viz.palette import shade
+from tests.viz.samples import HOSTILE, NORM, PRODUCT, compiled, decoder, everything, hostile, needs_graphviz, tangle
 
 pytestmark = [needs_graphviz, pytest.mark.slow]
 
@@ -50,6 +53,49 @@ def test_a_click_on_a_partition_shows_its_kernels_source_and_its_ops(browser, sh
     assert panel(browser).startswith("partition_0") and PRODUCT.source.strip() in panel(browser)
     find(browser, "#show-summary").click()
     assert panel(browser).startswith("Summary")
+
+
+def test_a_profile_is_listed_longest_first_and_shades_every_level(browser, show):
+    def colour(element, name):
+        channels = re.findall(r"\d+", element.value_of_css_property(name))[:3]
+        return "#" + bytes(map(int, channels)).hex()
+
+    show(everything(16))
+    assert "842.0 µs on the GPU and 149.0 µs on the host: the GPU is the limit" in panel(browser)
+    rows = browser.find_elements("css selector", ".times tr")[1:]
+    assert [row.text.split()[0] for row in rows] == ["down", "aten::mm", "cut:", "rms_norm"]
+    assert rows[0].text == "down 17 510.0 17.0 60.6% 2000 GB/s layers.*.mlp.down"
+    assert [colour(row, "background-color") for row in rows] == [shade(us / 842) for us in (510, 170, 128, 34)]
+
+    assert colour(drawn(browser, ".opens_g0p2s2 > path"), "fill") == shade(450 / 842)
+    assert colour(drawn(browser, ".opens_g0p0s0 > path"), "fill") == shade(2 / 842) != shade(450 / 842)
+    for detail in ("partitions", "ops"):
+        find(browser, f"button[data-detail={detail}]").click()
+        assert colour(drawn(browser, ".cluster.opens_g0p2 > path"), "fill") == shade(630 / 842)
+        assert colour(drawn(browser, ".opens_g0p1 > polygon"), "fill") == shade(120 / 842)
+        assert "Share of GPU time" in find(browser, "#canvas").text
+
+
+def test_a_click_on_a_launch_shows_its_shapes_module_and_time(browser, show):
+    show(everything(16))
+    click(browser, drawn(browser, ".opens_g0p2s2"))
+    assert find(browser, ".use.selected").text.splitlines() == [
+        "bf16[s0, 2048] ×2, bf16[2048, 2048] → bf16[s0, 2048]",
+        "layers.*.mlp.down",
+        "GPU 450.0 µs · host 15.0 µs · 2000 GB/s, for 15 calls",
+    ]
+    assert PRODUCT.source.strip() in panel(browser) and "one recording for 1 to 8" in panel(browser)
+    click(browser, drawn(browser, ".opens_g0p2s1"))
+    assert "layers.*.attn.qkv" in find(browser, ".use.selected").text
+
+
+def test_warnings_and_near_misses_are_there_in_full(browser, show):
+    record = everything(1)
+    show(record)
+    assert all(warning.message in panel(browser) for warning in record.warnings)
+    assert "fuse_norm 2 1" in panel(browser) and "mul_0: its result is used twice\nmodel.py:4" in panel(browser)
+    click(browser, drawn(browser, ".cluster.opens_g0p2 text"))
+    assert [warning.message in panel(browser) for warning in record.warnings] == [True, False]
 
 
 def test_hostile_names_are_shown_as_text(browser, show):
