@@ -10,13 +10,14 @@ import sympy
 
 from fxpasses.codegen.emit.body import can_load_early
 from fxpasses.codegen.emit.expressions import Pointer
+from fxpasses.codegen.emit.footprints import footprint
 from fxpasses.codegen.emit.launches import programs_of, reach_of, write_launch
 from fxpasses.codegen.emit.overwrites import overwrites
 from fxpasses.codegen.ir.buffers import Buffer, span
 from fxpasses.codegen.ir.padding import exact_symbols
 from fxpasses.codegen.ir.program import Program, ScheduledStep, predecessors
 from fxpasses.codegen.ir.sizes import as_number, normal, traced_values
-from fxpasses.codegen.ir.steps import Call, Tiled, View
+from fxpasses.codegen.ir.steps import Call, Tiled, View, whole_view
 from fxpasses.executable.layouts import Layout
 from fxpasses.executable.literals import callee_of, literal
 from fxpasses.executable.plans import Address, BufferSpec, Decision, KernelLaunch, LaunchPlan, LibraryCall, TensorRef
@@ -35,7 +36,8 @@ def emit(program: Program[ScheduledStep], target: Target, decisions: tuple[Decis
         else writer.launch(step.members, unchanging if i else frozenset(), target, tuple(sorted(after)))
         for i, (step, after) in enumerate(zip(program.steps, predecessors(program.steps), strict=True))
     ]
-    return LaunchPlan(writer.specs(program.outputs, written), inputs, outputs, tuple(steps), writer.hints, decisions)
+    buffers, footprints = writer.specs(program.outputs, written), tuple(map(footprint, program.steps))
+    return LaunchPlan(buffers, inputs, outputs, tuple(steps), writer.hints, decisions, footprints)
 
 
 class _PlanWriter:
@@ -85,7 +87,7 @@ class _PlanWriter:
         taken: Counter[str] = Counter()
         specs = []
         for buffer in self.positions:
-            whole = View(buffer, buffer.dtype, (buffer.numel,), (1,))
+            whole = whole_view(buffer)
             if buffer.role == "output" and _spans_its_buffer(view := first_views.get(buffer, whole)):
                 whole = view
             name = buffer.name + "'" * taken[buffer.name]

@@ -5,6 +5,7 @@ In the forward and in the queries' gradient the rows are queries. In the keys' a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
@@ -16,11 +17,12 @@ from fxpasses.codegen.ir.buffers import Buffer
 from fxpasses.codegen.ir.index import Axis
 from fxpasses.codegen.ir.node import Node, walk
 from fxpasses.codegen.ir.sizes import Size
-from fxpasses.codegen.ir.steps import Call, Product, Store
+from fxpasses.codegen.ir.steps import Call, Origin, Product, Store
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import HALVES, TRUE, Apply, Const, Dot, Load, Value
 
 ATTENTION_DTYPES = (*HALVES, torch.float32)
+LOG2_E = math.log2(math.e)
 WIDEST_HEAD = 256  # a program holds a head whole
 UNTILED = Tiling("none", 0, 0, 0, 0, 0)  # of a Dot, until a template is chosen
 
@@ -65,7 +67,7 @@ class Attention:
     rows: Axis
     columns: Axis
     sums: tuple[Sum, ...]
-    ops: tuple[str, ...]
+    ops: tuple[Origin, ...]
     softmax: Softmax | None = None
     shown: Value = TRUE  # a pair for which it is false has no weight
     listings: tuple[Listing, ...] = ()  # with none, any column may matter

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,17 @@ from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, product
 from fxpasses.codegen.ir.tiling import Tiling
 from fxpasses.codegen.ir.values import TRUE, Dot, Load, Reduce, Scan, Value, cast
 from fxpasses.ops.nests import leaves
+
+Origin = tuple[str, int]  # an op's name, and the position of its node among the graph's calls
+
+_MOST_ORIGINS = 48
+
+
+def distinct_origins(origins: Iterable[Origin]) -> tuple[Origin, ...]:
+    """Past a few dozen nodes only new ops count, or merging into a very wide kernel would take quadratic time."""
+    ops = list(dict.fromkeys(origins))
+    firsts = dict(reversed(ops))
+    return tuple((name, node) for i, (name, node) in enumerate(ops) if i < _MOST_ORIGINS or firsts[name] == node)
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,10 @@ class View:
         return Load(self.buffer, self.dtype, self.address(at), mask)
 
 
+def whole_view(buffer: Buffer) -> View:
+    return View(buffer, buffer.dtype, (buffer.numel,), (1,))
+
+
 @dataclass(frozen=True)
 class Store:
     buffer: Buffer
@@ -74,7 +89,7 @@ class Kernel:
 
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
-    ops: tuple[str, ...]  # the ops that it came from
+    ops: tuple[Origin, ...]
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -109,6 +124,10 @@ class Kernel:
     def numel(self) -> Size:
         return product(axis.extent for axis in self.axes)
 
+    @cached_property
+    def op_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for name, _ in self.ops))
+
     @property
     def shares(self) -> int:
         return max(store.shares for store in self.stores)
@@ -118,10 +137,10 @@ class Kernel:
         return replace(self, axes=self.axes if axes is None else tuple(axes), stores=stores)
 
 
-def loop_nest(store: Store, axes: Sequence[Axis], ops: Sequence[str]) -> Kernel:
+def loop_nest(store: Store, axes: Sequence[Axis], ops: Sequence[Origin]) -> Kernel:
     """A kernel of one store, with its axes in the order in which the store runs through memory."""
     ordered = sorted(axes, key=lambda axis: -abs(hint(store.index.stride(axis))) or -float("inf"))
-    return Kernel(tuple(ordered), (store,), tuple(dict.fromkeys(ops)))
+    return Kernel(tuple(ordered), (store,), distinct_origins(ops))
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +155,7 @@ class Call:
     opaque: bool = False  # not one of ATen's own ops, so that it may do anything
     random: bool = False
     site: str = ""  # the node that it came from
+    ops: tuple[Origin, ...] = ()
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -163,7 +183,7 @@ class Operand:
     bits: float  # loaded for each element, scales aside
     run: int  # the steps whose bits are 16 bytes, or 0 if a thread could load those only in small pieces
     across: bool  # neighbours in memory do not lie along K
-    ops: tuple[str, ...]
+    ops: tuple[Origin, ...]
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -181,7 +201,7 @@ class Product:
     bias: View | None
     alpha: float
     beta: float
-    ops: tuple[str, ...]
+    ops: tuple[Origin, ...]
     scales: tuple[View, ...] = ()
     library: Call | None = None  # of an op that is none of the first four
     formula: Operand | None = None
@@ -236,7 +256,7 @@ class Tiled:
     lane: Axis | None = None  # of a kernel of Loops, which a template has tiled itself: runs along a turn's block
 
     @property
-    def ops(self) -> tuple[str, ...]:
+    def ops(self) -> tuple[Origin, ...]:
         return self.kernel.ops
 
     @property
@@ -269,3 +289,8 @@ class Siblings:
     @cached_property
     def writes(self) -> frozenset[Buffer]:
         return frozenset().union(*(member.writes for member in self.members))
+
+
+def op_word(op: str) -> str:
+    """One of a step's `ops` without its namespace and overload. A higher-order op has neither."""
+    return op.rpartition("::")[2].partition(".")[0]
