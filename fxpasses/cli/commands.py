@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_model(explain, "a file from torch.export.save or fxpasses.save")
     add = explain.add_argument
     add("--train", action="store_true", help="keep autograd on, to show the backward graph too")
+    add("--profile", action="store_true", help="call it again and again, to time each kernel, library call and cut")
     add("-o", "--output", type=Path, metavar="FILE", help=f"write the diagram: {', '.join(viz.SUFFIXES)}")
     add("--detail", choices=DETAILS, help="of the diagram (default: suits its size)")
     add("--json", action="store_true", help="print the report as JSON")
@@ -132,12 +133,14 @@ def _new_report(args: argparse.Namespace) -> Report:
         import torch
 
         with torch.set_grad_enabled(args.train):
-            return fxpasses.explain(model, options=options)(*inputs, **keywords)
+            return fxpasses.explain(model, options=options, profile=args.profile)(*inputs, **keywords)
 
 
 def _saved_report(args: argparse.Namespace) -> Report:
     if args.split_ops or args.options or args.train:
         raise CommandError(f"{args.model} is compiled already, so --split-op, --option and --train cannot apply to it.")
+    if args.profile:
+        raise CommandError(f"{args.model} holds no inputs to call it with. Give --profile the model that it came of.")
 
     from fxpasses.standalone.loading import report_of
 

@@ -117,6 +117,13 @@ def test_train_adds_the_backward_graph_and_options_reach_the_backend(cli):
     assert [(graph["kind"], graph["cuts"]) for graph in json.loads(out)["graphs"]] == [("forward", 1), ("backward", 0)]
 
 
+def test_profile_adds_the_times(cli):
+    _, out, _ = cli("explain", "cli_library:build", *CUT, "--profile", "--json")
+    rows = json.loads(out)["profile"]["rows"]
+    assert [row["name"] for row in rows if row["kind"] == "cut" and row["host_us"] > 0] == ["cli_test::shift"]
+    assert "profile" not in json.loads(cli("explain", "cli_library:build", *CUT, "--json")[1])
+
+
 def test_max_partitions_fails_only_above_the_limit_and_still_reports(cli, tmp_path):
     assert cli("explain", "cli_library:build", *CUT, "--max-partitions", 2)[0] == 0
     status, out, err = cli("explain", "cli_library:build", *CUT, "--max-partitions", 1, "-o", tmp_path / "plan.dot")
@@ -324,6 +331,7 @@ def test_compile_writes_a_file_that_loads_and_is_drawn(cli, tmp_path):
     assert status == 1 and "2 distinct kernels" in out and "cli_test::shift" in (tmp_path / "plan.dot").read_text()
     for argv, message in [
         (["explain", path, *CUT], "compiled already"),
+        (["explain", path, "--profile"], "holds no inputs"),
         (["compile", path, "-o", tmp_path / "other.fxp"], "compiled already"),
         (["compile", "model.pt2", "-o", "model.pt2"], "would replace model.pt2"),
         (["compile", "model.pt2", "-o", path, "--target", "h100"], "sm_90"),
