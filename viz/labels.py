@@ -14,7 +14,7 @@ from fxpasses.viz.groups import PartitionGroup, StepGroup
 from fxpasses.viz.scene import Label, Line, Span
 from fxpasses.viz.text import (
     clip,
-    clip_start,
+    clip_path,
     cut_name,
     format_share,
     format_timing,
@@ -66,7 +66,8 @@ def graph_title(graph: DrawnGraph, number: int | None, profile: Profile | None) 
     elif profile and number:
         label += time(graph_time(graph), profile)
     elif profile:
-        label += ((Span(f"{format_timing(profile.total)} · the {profile.limit} is the limit", "time"),),)
+        limit = "" if profile.total.gpu_us is None else f" · the {profile.limit} is the limit"
+        label += ((Span(format_timing(profile.total) + limit, "time"),),)
     return label + warned([warning for warning in graph.warnings if not warning.partitions])
 
 
@@ -117,9 +118,10 @@ def cut(partition: Partition, count: int) -> Label:
 def step(group: StepGroup, count: int) -> Label:
     info, kernel = group.first, group.first.kernel
     if kernel:
-        title = (Span(clip(info.name, 44), "strong"), Span(clip(kernel.template or "", 20), "template"), _count(count))
+        name = clip(info.name, 40, end=9)  # the hash at its end tells it from others
+        title = (Span(name, "strong"), Span(clip(kernel.template or "", 20), "template"), _count(count))
     else:
-        title = (Span(clip(info.name.removesuffix(".default"), 44)), Span("library", "muted"), _count(count))
+        title = (Span(clip(info.name.removesuffix(".default"), 48, end=9)), Span("library", "muted"), _count(count))
     modules = module_list(group.modules, _WIDTH - 14 if kernel else _WIDTH)
     room = _WIDTH - len(modules)
     ops = clip(tally(map(short_op, kernel.ops), room, "+{}"), room) if kernel else ""
@@ -162,7 +164,7 @@ def crossings(items: Iterable[Crossing]) -> Label:
         lines.append(
             (
                 Span(times(clip(text, 40), counts[kind]), "small"),
-                Span(format_bytes(nbytes[kind]) if nbytes[kind] else "", "muted"),
+                _bytes(nbytes[kind]),
                 Span("mutated" if mutated else "", "mutated"),
                 Span("copied" if copied else "", "copied"),
             )
@@ -178,12 +180,15 @@ def note(words: str, items: Sequence[Crossing]) -> Label:
     """Crossings in one line."""
     types = tally((value_type(item.value) for item in items), 32)
     flags = [Span(flag, flag) for flag in ("mutated", "copied") if any(getattr(item, flag) for item in items)]
-    total = format_bytes(sum(item.value.nbytes for item in items))
-    return ((Span(words, "muted"), Span(clip(types, 40), "small"), Span(total, "muted"), *flags),)
+    return ((Span(words, "muted"), Span(clip(types, 40), "small"), _bytes(sum(i.value.nbytes for i in items)), *flags),)
 
 
 def _count(count: int) -> Span:
     return Span(f"×{count}" if count > 1 else "", "count")
+
+
+def _bytes(count: int) -> Span:
+    return Span(format_bytes(count) if count else "", "muted")
 
 
 def _weights(partition: Partition) -> list[str]:
@@ -200,7 +205,7 @@ def _module_range(nodes: Sequence[NodeInfo]) -> str:
     modules = [node.module for node in nodes if node.module]
     if not modules:
         return ""
-    return " → ".join(clip_start(path, _WIDTH // 2 - 2) for path in dict.fromkeys((modules[0], modules[-1])))
+    return " → ".join(clip_path(path, _WIDTH // 2 - 2) for path in dict.fromkeys((modules[0], modules[-1])))
 
 
 def _wrap(text: str, style: str, lines: int = 2, width: int = _WIDTH) -> Label:

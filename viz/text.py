@@ -88,14 +88,16 @@ def common_modules(modules: Iterable[str]) -> list[str]:
 
 
 def module_list(modules: Sequence[str], width: int) -> str:
-    """As "layers.*.{norm, mlp.up}". A module is left out if one inside it is named."""
+    """As "layers.*.{norm, mlp.up}", or in less room "norm, up". A module is left out if one inside it is named."""
     inner = [path for path in modules if not any(other.startswith(f"{path}.") for other in modules)]
     if len(inner) < 2:
-        return clip_start("".join(inner), width)
+        return clip_path("".join(inner), width)
     start = "".join(commonprefix(inner).rpartition(".")[:2])
-    ends = [path.removeprefix(start) for path in inner]
-    listed = _fitted([clip_start(end, width - 8) for end in ends], width - 3 * bool(start), "+{}")
-    return f"{clip_start(start, width - len(listed) - 2)}{{{listed}}}" if start else listed
+    ends = ", ".join(path.removeprefix(start) for path in inner)
+    if len(ends) + min(len(start), 12) + 2 <= width:
+        return f"{clip_path(start, width - len(ends) - 2)}{{{ends}}}" if start else ends
+    names = dict.fromkeys(re.sub(r"^.*\.(?=[^\d*])", "", path) for path in inner)  # an index keeps the name before it
+    return _fitted([clip_path(name, width - 5) for name in names], width, "+{}")
 
 
 def format_time(microseconds: float) -> str:
@@ -119,12 +121,15 @@ def format_share(share: float) -> str:
 def format_bandwidth(bytes_per_second: float | None) -> str:
     if bytes_per_second is None:
         return ""
-    return f"{bytes_per_second / 1e9:.{0 if bytes_per_second >= 1e10 else 1}f} GB/s"
+    unit, size = ("GB/s", 1e9) if bytes_per_second >= 1e9 else ("MB/s", 1e6)
+    return f"{bytes_per_second / size:.{0 if bytes_per_second >= 10 * size else 1}f} {unit}"
 
 
-def clip_start(text: str, width: int) -> str:
-    return text if len(text) <= width else "…" + text[len(text) - width + 1 :]
+def clip_path(path: str, width: int) -> str:
+    """Keeps the end, from a dot if it can."""
+    return path if len(path) <= width else "…" + re.sub(r"^[^.]*\.(?=.)", "", path[-width:], count=1)[1 - width :]
 
 
-def clip(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 1] + "…"
+def clip(text: str, width: int, end: int = 0) -> str:
+    """Keeps the start, and the last `end` characters."""
+    return text if len(text) <= width else text[: width - 1 - end] + "…" + text[len(text) - end :]

@@ -46,7 +46,7 @@ def added(timings: Iterable[Timing | None]) -> Timing | None:
     if not known:
         return None
     on_gpu = [timing.gpu_us for timing in known if timing.gpu_us is not None]
-    rates = [(t.bytes_per_second, t.gpu_us) for t in known if t.bytes_per_second is not None and t.gpu_us]
+    rates = [(t.bytes_per_second, us) for t in known if t.bytes_per_second and (us := t.gpu_us or t.host_us)]
     bandwidth = sum(rate * us for rate, us in rates) / sum(us for _, us in rates) if rates else None
     return Timing(sum(timing.host_us for timing in known), sum(on_gpu) if on_gpu else None, bandwidth)
 

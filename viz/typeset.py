@@ -72,11 +72,10 @@ def size(label: Label) -> tuple[int, int]:
     return max(map(_line_width, lines), default=0), sum(map(_line_height, lines))
 
 
-def markup(label: Label, width: int = 0, indent: int = 0, spacing: int = 0) -> str:
-    """The value of a `label` attribute, at least `width` points wide."""
-    width = max(width, size(label)[0])
-    margin = f'<td width="{indent}"></td>' if indent else ""
-    rows = [margin + _line(line, width) for line in _printed(label)]
+def markup(label: Label, column: int = 0, indent: int = 0, spacing: int = 0) -> str:
+    """The value of a `label` attribute. Given the width of a column, each line's later spans stand at its right."""
+    width = max(column, size(label)[0])
+    rows = [_space(indent) + _line(line, width, spread=bool(column)) for line in _printed(label)]
     return f"<{_table(rows, spacing)}>" if rows else '""'
 
 
@@ -85,13 +84,16 @@ def _printed(label: Label) -> list[Line]:
     return [spans for line in label if (spans := tuple(span for span in line if span.text.strip()))]
 
 
-def _line(line: Line, width: int) -> str:
+def _line(line: Line, width: int, *, spread: bool) -> str:
     if len(line) == 1 and not line[0].swatch:
         return _cell(line[0], width)
-    cells = f'<td width="{_GAP}"></td>'.join(_cell(span, _span_width(span)) for span in line)
-    rest = width - _line_width(line)  # which Graphviz would otherwise share out among the cells
-    filler = f'<td width="{rest}"></td>' if rest else ""
-    return f"<td>{_table([cells + filler])}</td>"
+    cells = [_cell(span, _span_width(span)) for span in line]
+    cells[0 if spread else -1] += _space(width - _line_width(line))  # or Graphviz would share it out among the cells
+    return f"<td>{_table([_space(_GAP).join(cells)])}</td>"
+
+
+def _space(width: int) -> str:
+    return f'<td width="{width}"></td>' if width else ""
 
 
 def _cell(span: Span, width: int) -> str:

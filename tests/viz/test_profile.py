@@ -88,6 +88,7 @@ def test_times_fold_and_the_shaded_boxes_add_up_to_the_call(detail):
 
 def test_bandwidth_is_all_bytes_over_all_time():
     assert added([Timing(1, 1, 100), Timing(1, 3, 20), Timing(1, 4), Timing(1, None)]) == Timing(4, 8, 40)
+    assert added([Timing(1, None, 100), Timing(3, None, 20)]) == Timing(4, None, 40)  # in the interpreter
 
 
 def test_all_text_can_be_read_on_every_fill_and_shades_differ_in_grey():
