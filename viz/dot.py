@@ -31,7 +31,7 @@ _LOOKS = {
     "op": (WHITE, LINE_BLUE, 'style="filled,rounded"'),
     "graph": (WHITE, WHITE, "style=solid margin=8"),
     "partition": (PALE_BLUE, LINE_BLUE, 'style="filled,rounded" penwidth=1.5 margin=8'),
-    "repeat": (WHITE, INK, 'style="dashed,rounded" penwidth=1.2 margin=10'),
+    "repeat": ("transparent", INK, 'style="dashed,rounded" penwidth=1.2 margin=10'),
 }
 _ARROWS = {
     "crossing": f'color="{INK}" penwidth=1.3',

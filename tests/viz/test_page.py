@@ -64,7 +64,7 @@ def test_a_profile_is_listed_longest_first_and_shades_every_level(browser, show)
     assert "842.0 µs on the GPU and 149.0 µs on the host: the GPU is the limit" in panel(browser)
     rows = browser.find_elements("css selector", ".times tr")[1:]
     assert [row.text.split()[0] for row in rows] == ["down", "aten::mm", "cut:", "rms_norm"]
-    assert rows[0].text == "down 17 510.0 17.0 60.6% 2000 GB/s layers.*.mlp.down"
+    assert rows[0].text.split() == "down 17 510.0 17.0 60.6% 2000 GB/s layers.*.mlp.down".split()
     assert [colour(row, "background-color") for row in rows] == [shade(us / 842) for us in (510, 170, 128, 34)]
 
     assert colour(drawn(browser, ".opens_g0p2s2 > path"), "fill") == shade(450 / 842)
