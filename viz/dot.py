@@ -31,7 +31,7 @@ _LOOKS = {
     "op": (WHITE, LINE_BLUE, 'style="filled,rounded"'),
     "graph": (WHITE, WHITE, "style=solid margin=8"),
     "partition": (PALE_BLUE, LINE_BLUE, 'style="filled,rounded" penwidth=1.5 margin=8'),
-    "repeat": ("transparent", INK, 'style="dashed,rounded" penwidth=1.2 margin=10'),
+    "repeat": (WHITE, INK, 'style="dashed,rounded" penwidth=1.2 margin=10'),
 }
 _ARROWS = {
     "crossing": f'color="{INK}" penwidth=1.3',
@@ -48,7 +48,7 @@ def statements(scene: Scene) -> list[str]:
     """The lines between a digraph's braces."""
     font = f'fontname="{typeset.FACE}"'
     lines = [
-        f"graph [{font} compound=true newrank=true ranksep=0.2 nodesep=0.2 pad=0.15 bgcolor=white]",
+        f"graph [{font} compound=true newrank=true ranksep=0.2 nodesep=0.2 pad=0.15]",
         f"graph [labelloc=b label={typeset.markup(_legend(scene), spacing=3)}]",
         f'node [{font} shape=box style=filled width=0 height=0 margin="0.11,0.04"]',
         f"edge [{font} arrowsize=0.7]",
