@@ -27,11 +27,13 @@ if TYPE_CHECKING:
         NotStorable,
         OpNameError,
         OptionError,
+        PassError,
         VerificationError,
         VersionError,
     )
     from fxpasses.executable.target import Target
     from fxpasses.partition import Plan, Rule, apply_partition_pass
+    from fxpasses.passes.rewriting.rule import rewrite
     from fxpasses.runtime.warming import warm_up
     from fxpasses.standalone.compiling import compile
     from fxpasses.standalone.loading import load
@@ -51,6 +53,7 @@ __all__ = [
     "NotStorable",
     "OpNameError",
     "OptionError",
+    "PassError",
     "Plan",
     "Report",
     "Rule",
@@ -66,6 +69,7 @@ __all__ = [
     "register_device",
     "register_heuristic",
     "render",
+    "rewrite",
     "save",
     "stats",
     "to_dot",
@@ -90,10 +94,12 @@ _HOMES = {
         "NotStorable",
         "OpNameError",
         "OptionError",
+        "PassError",
         "VerificationError",
         "VersionError",
     ),
     "partition": ("Plan", "Rule", "apply_partition_pass"),
+    "passes.rewriting.rule": ("rewrite",),
     "compiler.report": ("Report",),
     "runtime.warming": ("warm_up",),
     "standalone.compiling": ("compile",),

@@ -17,7 +17,7 @@ from fxpasses.compiler.cliffs import warn_of_ignored_settings
 from fxpasses.compiler.pipeline import Compiler, Observer
 from fxpasses.devices import backend_for
 from fxpasses.diagnostics import notices
-from fxpasses.errors import CompileError, FxpassesError, TemplateError
+from fxpasses.errors import CompileError, FxpassesError, PassError, TemplateError
 from fxpasses.options import parse_options
 from fxpasses.partition import main_device
 
@@ -98,7 +98,9 @@ def explain(
             except BackendCompilerFailed as error:
                 inner = error.inner_exception
                 if isinstance(inner, FxpassesError) and not isinstance(inner, CompileError | TemplateError):
-                    raise inner from None  # bad input: say just that
+                    raise inner from (
+                        inner.__cause__ if isinstance(inner, PassError) else None
+                    )  # bad input: say just that
                 raise
 
     return run

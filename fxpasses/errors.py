@@ -17,12 +17,16 @@ class InputError(FxpassesError, ValueError):
     """A program cannot be compiled without Dynamo, or an argument or a weight is not what it was compiled for."""
 
 
+class PassError(FxpassesError, RuntimeError):
+    """A user's pass failed or left a graph that is not valid, or a rewrite can never match."""
+
+
 class DeviceError(FxpassesError, RuntimeError):
     """A device has no backend, or its driver refused a call."""
 
 
 class VerificationError(FxpassesError, RuntimeError):
-    """A partition's results differ from eager's, a cut op's from its fake's, or a tensor has no memory."""
+    """A partition or a pass changes the results, a cut op's differ from its fake's, or a tensor has no memory."""
 
 
 class VersionError(FxpassesError, RuntimeError):

@@ -38,6 +38,7 @@ class Options:
     max_recordings: int = RunOptions.max_recordings
     max_recording_bytes: int = RunOptions.max_recording_bytes
     capture_sizes: tuple[int, ...] | None = None
+    passes: tuple[Callable[..., Any], ...] | None = None
 
     def for_running(self, conditions: tuple[Callable[[], Any], ...] = ()) -> RunOptions:
         return RunOptions(self.capture, self.max_recordings, self.max_recording_bytes, self.capture_sizes, conditions)
@@ -79,13 +80,18 @@ def _checked(key: str, value: Any) -> Any:
         raise wrong("a whole number that is not negative")
     if key == "split_ops" and isinstance(value, int | float | bytes | Mapping):
         raise wrong('a list of op names, such as ["mylib::attention"]')
-    if key in ("split_ops", "capture_sizes") and isinstance(value, Iterator):
+    if key in ("split_ops", "capture_sizes", "passes") and isinstance(value, Iterator):
         value = _READ.setdefault(id(value), (value, list(value)))[1]
     if key == "capture_sizes" and value is not None:
         sizes = list(value) if isinstance(value, list | tuple | set | frozenset | range) else []
         if not sizes or not all(isinstance(n, Integral) and not isinstance(n, bool) and int(n) > 0 for n in sizes):
             raise wrong("a list of one or more whole numbers above 0, such as [8, 32, 128]")
         return tuple(sorted(set(map(int, sizes))))
+    if key == "passes" and value is not None:
+        each = [value] if callable(value) else value
+        if not isinstance(each, list | tuple) or not all(callable(it) and not isinstance(it, type) for it in each):
+            raise wrong("a list of functions on a GraphModule, or of instances that can be called so")
+        return tuple(each)
     if key in ("lookup_table", "dump_dir") and value is not None:
         if not isinstance(value, str | os.PathLike) or not os.fspath(value):
             raise wrong("a path")

@@ -37,7 +37,7 @@ MAY_IMPORT = {
     "devices": {"executable", "cache"},
     "options": {"runtime.options", "codegen.templates"},
     "compiler": {*"frontend passes partition codegen executable runtime devices cache viz graphs options".split()},
-    "standalone": {*"compiler frontend graphs partition executable runtime devices cache options".split()},
+    "standalone": {*"compiler frontend passes graphs partition executable runtime devices cache options".split()},
     "backend": {"compiler", "devices", "options", "partition", "standalone"},
     "cli": {"backend", "standalone", "compiler.report", "cache", "viz"},
 }

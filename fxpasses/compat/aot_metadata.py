@@ -61,6 +61,12 @@ def is_static(placeholder: fx.Node, static_arguments: frozenset[int]) -> bool:
     return isinstance(origin, (descriptors.ParamAOTInput, descriptors.BufferAOTInput))
 
 
+def argument_behind(placeholder: fx.Node) -> int | None:
+    """The position among the arguments of Dynamo's graph of what an ATen graph's input is, if it is one of them."""
+    origin = placeholder.meta.get("desc")
+    return origin.idx if isinstance(origin, descriptors.PlainAOTInput) else None
+
+
 def written_afterwards(forward: fx.Graph) -> list[fx.Node]:
     """The inputs whose new values the graph returns, for AOTAutograd to copy into them where autograd sees it."""
     outputs = forward.output_node().meta.get("desc", ())

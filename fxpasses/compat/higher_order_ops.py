@@ -57,7 +57,13 @@ def functionalized_arguments(op: OpOverload, kwargs: Mapping[str, Any]) -> dict[
         if view is None:
             return None
         base = bases[view.base_index]
-        return view.regenerate_view(bases) if isinstance(base, torch.Tensor) else base
+        if not isinstance(base, torch.Tensor):
+            return base
+        if not hasattr(view, "end"):
+            return view.regenerate_view(bases)
+        # A slice's bounds count from the start of the storage, and torch would take them from the base's.
+        size = [view.end - view.start if dim == view.dim else n for dim, n in enumerate(base.shape)]
+        return base.as_strided(size, base.stride(), view.start * base.stride(view.dim))
 
     views = read_view_information_from_args(names, types, arguments, bases)
     return {**arguments, **{name: rebuild(view) for name, view in views.items()}}

@@ -22,6 +22,7 @@ _MOVED = {
     "fxpasses.counters": "fxpasses.diagnostics.counters",
     "fxpasses.partition.names": "fxpasses.ops.cuts",
 }
+_RECORDS = "fxpasses.diagnostics.records"  # took classes from several of them
 
 
 class MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -29,5 +30,5 @@ class MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return ModuleSpec(name, self) if name in _MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        present = vars(importlib.import_module(_MOVED[module.__name__]))
+        present = vars(importlib.import_module(_RECORDS)) | vars(importlib.import_module(_MOVED[module.__name__]))
         vars(module).update({name: value for name, value in present.items() if isinstance(value, type)})

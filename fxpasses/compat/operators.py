@@ -17,8 +17,9 @@ from fxpasses.compat.probing import private_apis_for
 
 with private_apis_for("finding ops"):
     from torch._C import DispatchKey
-    from torch._library.custom_ops import CustomOpDef
-    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+    from torch._library.custom_ops import OPDEFS, CustomOpDef
+    from torch._library.simple_registry import singleton
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _OpNamespace
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
@@ -55,6 +56,19 @@ def registered_names() -> list[str]:
 def unwrap_custom_op(op: object) -> object:
     """The overload behind what `torch.library.custom_op` returns; anything else is unchanged."""
     return op._opoverload if isinstance(op, CustomOpDef) else op
+
+
+def namespace_name(module: object) -> str | None:
+    """As "mylib", for `torch.ops.mylib`."""
+    return module.name if isinstance(module, _OpNamespace) else None
+
+
+def fake_function(op: OpOverload) -> Any:
+    """What was given to `register_fake`, if anything."""
+    if definition := OPDEFS.get(op.name()):
+        return definition._abstract_fn
+    kernel = singleton.find(op.name()).fake_impl.kernel
+    return kernel and kernel.func
 
 
 def has_out_argument(op: OpOverload) -> bool:

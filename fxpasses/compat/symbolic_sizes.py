@@ -48,6 +48,11 @@ def size_hint(size: int | torch.SymInt) -> int:
     return 1 if hint is None else int(hint)
 
 
+def float_hint(number: torch.SymFloat) -> float:
+    """Its example value, without adding a guard."""
+    return float(number.node.hint)
+
+
 def expression_of(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return value.node.expr
 

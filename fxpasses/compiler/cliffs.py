@@ -6,8 +6,8 @@ from fxpasses.compat.inductor_config import inductor_setting
 from fxpasses.diagnostics.notices import warn_once
 from fxpasses.partition.plan import Plan
 
-_PASSES = """pre_grad_custom_pass joint_custom_pre_pass joint_custom_post_pass post_grad_custom_pre_pass
-post_grad_custom_post_pass _pre_fusion_custom_pass _post_fusion_custom_pass custom_partitioner_fn
+_PASSES = """pre_grad_custom_pass joint_custom_pre_pass joint_custom_post_pass
+_pre_fusion_custom_pass _post_fusion_custom_pass custom_partitioner_fn
 pre_grad_fusion_options post_grad_fusion_options add_pre_grad_passes freezing efficient_conv_bn_eval_fx_passes
 b2b_gemm_pass permute_fusion decompose_mem_bound_mm reorder_for_compute_comm_overlap bucket_all_gathers_fx
 bucket_reduce_scatters_fx bucket_all_reduces_fx _fuse_ddp_communication _micro_pipeline_tp""".split()
@@ -18,7 +18,7 @@ def warn_of_ignored_settings() -> None:
         if inductor_setting(name) not in (None, False, {}, "none"):
             warn_once(
                 f"torch._inductor.config.{name} is set, and would change the graph under Inductor, but fxpasses "
-                "ignores it. Make that change to the model itself, or unset it."
+                "ignores it. Make that change to the model itself or in the option passes, or unset it."
             )
 
 

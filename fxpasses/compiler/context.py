@@ -28,13 +28,22 @@ class CompileContext:
     runs_kernels: bool
     store: DiskStore | None
     table: LookupTable | None
+    passes_key: str | None
     heuristics: Heuristics = field(default_factory=Heuristics)
 
     @classmethod
     def of(
-        cls, device: torch.device, options: Options, watched: bool, backend: DeviceBackend | None = None
+        cls,
+        device: torch.device,
+        options: Options,
+        watched: bool,
+        backend: DeviceBackend | None = None,
+        passes_key: str | None = "",
     ) -> CompileContext:
-        """If someone is watching, a device that runs ATen still gets kernels, to show what a GPU would run."""
+        """If someone is watching, a device that runs ATen still gets kernels, to show what a GPU would run.
+
+        `passes_key` is None if the user's passes have none, and then nothing is cached.
+        """
         backend = backend or backend_under(device, options.interpret)
         target = backend.target(device)
         if options.autotune and target is not None and type(backend).seconds is DeviceBackend.seconds:
@@ -47,8 +56,9 @@ class CompileContext:
             options,
             target or shown,
             target is not None,
-            open_store() if options.cache else None,
+            open_store() if options.cache and passes_key is not None else None,
             table,
+            passes_key,
         )
 
     @cached_property
@@ -64,7 +74,7 @@ class CompileContext:
         precision = [owner.fp32_precision for owner in (backends, backends.cuda.matmul, backends.mkldnn.matmul)]  # type: ignore[attr-defined]
         deterministic = torch.are_deterministic_algorithms_enabled()
         choosing = options.autotune, options.templates, options.verify, options.capture, self.runs_kernels
-        return digest(self.kernels.toolchain(), choosing, precision, deterministic)
+        return digest(self.kernels.toolchain(), choosing, precision, deterministic, self.passes_key)
 
     def trace_key(self, cuts: CutSet) -> str | None:
         """For whole traces. Without one, each partition is still keyed by what a rule or a decomposition made of it."""

@@ -21,8 +21,8 @@ def dump(record: GraphRecord, directory: str | os.PathLike[str], more: Mapping[s
     try:
         folder = _new_folder(Path(directory), record.kind)
         files = {"plan.json": record.plan.to_json(), "plan.txt": f"{record.plan}\n\n{Report((record,))}\n"}
-        files |= {f"partitions/{_file_name(name)}.txt": code.listing for name, code in record.code.items()}
-        files |= {f"kernels/{_file_name(kernel.name)}.py": kernel.source for kernel in Report((record,)).kernels}
+        files |= {f"partitions/{file_name(name)}.txt": code.listing for name, code in record.code.items()}
+        files |= {f"kernels/{file_name(kernel.name)}.py": kernel.source for kernel in Report((record,)).kernels}
         for name, text in (files | dict(more or {})).items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -43,7 +43,7 @@ def _new_folder(parent: Path, kind: str) -> Path:
     parent.mkdir(parents=True, exist_ok=True)
     numbers = itertools.count(len(list(parent.glob("graph_*"))))
     while True:
-        folder = parent / f"graph_{next(numbers):03}_{_file_name(kind)}"
+        folder = parent / f"graph_{next(numbers):03}_{file_name(kind)}"
         try:
             folder.mkdir()
         except FileExistsError:
@@ -51,5 +51,5 @@ def _new_folder(parent: Path, kind: str) -> Path:
         return folder
 
 
-def _file_name(name: str) -> str:
+def file_name(name: str) -> str:
     return re.sub(r"[^\w-]", "_", name)

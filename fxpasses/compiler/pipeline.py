@@ -19,7 +19,7 @@ from fxpasses.codegen.lower import decompositions
 from fxpasses.compat.probing import private_apis_for
 from fxpasses.compat.symbolic_sizes import size_hint
 from fxpasses.compiler.cliffs import warn_of_unfused_ops
-from fxpasses.compiler.compiled import CompiledGraph
+from fxpasses.compiler.compiled import CheckedGraph, CompiledGraph, Rewritten
 from fxpasses.compiler.context import CompileContext
 from fxpasses.devices import DeviceBackend
 from fxpasses.diagnostics import notices
@@ -33,11 +33,13 @@ from fxpasses.frontend.tracing import AtenGraph, trace
 from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.options import Options
 from fxpasses.partition.facts import main_device
+from fxpasses.passes.users.protocol import user_passes
 from fxpasses.runtime.kernels import KernelCache
 from fxpasses.runtime.launching import kernels_of
 
 if TYPE_CHECKING:
     from fxpasses.compiler.report import GraphRecord
+    from fxpasses.compiler.user_passes import PassRunner
 
 log = logging.getLogger("fxpasses")
 
@@ -53,11 +55,18 @@ class Compiler:
         self.backend = backend
         self.is_watched = observer is not None or options.dump_dir is not None
         self.after_passes: list[tuple[str, str]] | None = [] if options.dump_dir else None
+        self.passes: PassRunner | None = None
+        if given := user_passes(options.passes or ()):
+            from fxpasses.compiler import user_passes as running
+
+            self.passes = running.PassRunner(given, self.cuts, options)
         self.trace_key: str | None = None
         self.started = time.perf_counter()
 
     def context(self, device: torch.device) -> CompileContext:
-        return CompileContext.of(device, self.options, self.is_watched, self.backend)
+        return CompileContext.of(
+            device, self.options, self.is_watched, self.backend, self.passes.key if self.passes else ""
+        )
 
     def compile(self, gm: fx.GraphModule, inputs: Sequence[Any], device: torch.device) -> Callable[..., Any]:
         context = self.context(device)
@@ -96,8 +105,12 @@ class Compiler:
         from fxpasses.partition import apply_partition_pass
 
         seconds = {} if graph.kind == "backward" else {"trace": time.perf_counter() - self.started}
+        rewritten = Rewritten(graph)
+        if self.passes:
+            with _timed(seconds, "passes"):
+                rewritten = self.passes.run(graph, self.after_passes)
         with _timed(seconds, "simplify"):
-            passes.simplify(graph.gm, self.cuts, self.after_passes)
+            passes.simplify(graph.gm, self.cuts, self.after_passes, rewritten.is_functional)
         context = self.context(main_device(graph.gm.graph))
         with _timed(seconds, "partition"):
             split: Any = apply_partition_pass(graph.gm, self.cuts)
@@ -109,7 +122,7 @@ class Compiler:
         with _timed(seconds, "compile"):
             plans = generator.build() if context.runs_kernels else plans
         with _timed(seconds, "generate"):
-            boundary = boundary_of(graph, split.plan)
+            boundary = boundary_of(rewritten.graph, split.plan)
             pieces = {name: plan for name, plan in plans.items() if name not in others}
             executable = assemble(split, pieces, context.device, boundary, context.target, self.options.verify)
             if others:
@@ -124,7 +137,8 @@ class Compiler:
         # A backward is compiled later, perhaps under other settings than those that its trace is filed under.
         storable = context.trace_key(self.cuts) == self.trace_key
         programs = generator.programs if context.runs_kernels else {}
-        compiled = CompiledGraph(executable, split.plan, programs, preview, storable)
+        parts = executable, split.plan, programs, preview, rewritten.infos
+        compiled = CheckedGraph(rewritten.check, *parts) if rewritten.check else CompiledGraph(*parts, storable)
         self._start(compiled, context, seconds, from_cache=generator.builder.all_came_from_cache)
         return compiled
 
@@ -152,7 +166,7 @@ class Compiler:
             from fxpasses.compiler.report import GraphRecord
 
             code = describe(compiled.preview or compiled.executable, plan, self.options.capture_sizes)
-            facts = context.runs_kernels, seconds, (), placed(warned, plan)
+            facts = context.runs_kernels, seconds, compiled.passes, placed(warned, plan)
             record = GraphRecord(kind, str(context.device), plan, code, *facts)
             if self.options.dump_dir is not None:
                 dump(record, self.options.dump_dir, self._listings(compiled))
@@ -161,10 +175,12 @@ class Compiler:
         self.started = time.perf_counter()
 
     def _listings(self, compiled: CompiledGraph) -> dict[str, str]:
+        from fxpasses.compiler.dump import file_name
+
         files = {"executable.txt": f"{executable_text(compiled.executable)}\n"}
         files |= {f"host/{name}.py": source for name, source in compiled.sources().items()}
         if self.after_passes:
-            files |= {f"passes/{i:02}_{name}.txt": text for i, (name, text) in enumerate(self.after_passes)}
+            files |= {f"passes/{i:02}_{file_name(name)}.txt": text for i, (name, text) in enumerate(self.after_passes)}
             self.after_passes.clear()
         return files
 

@@ -7,7 +7,6 @@ with no key is not stored.
 from __future__ import annotations
 
 import logging
-import operator
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +26,7 @@ from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.graphs import nodes
 from fxpasses.ops.facts import is_builtin
 from fxpasses.ops.names import every_overload, op_name
+from fxpasses.ops.spans import bytes_of
 
 log = logging.getLogger("fxpasses.cache")
 
@@ -122,7 +122,7 @@ def entries_for(
             for node in module.graph.nodes:
                 if isinstance(node.meta.get("example_value"), torch.SymFloat):
                     raise _NoKey("tracing may fix a float's value, and a stored trace keeps only its guards on sizes")
-                parts += [node.meta.get("custom"), *_constant_parts(module, node)]
+                parts += [node.meta.get("custom"), *_constant_parts(node)]
                 for op in _custom_ops(node.target):
                     parts += _custom_op_parts(op, node, decompositions)
                     keyed_ops.add(op)
@@ -147,16 +147,15 @@ def _code_of(module: fx.GraphModule) -> object:
     ]
 
 
-def _constant_parts(module: fx.GraphModule, node: fx.Node) -> list[object]:
-    constant = operator.attrgetter(str(node.target))(module) if node.op == "get_attr" else None
+def _constant_parts(node: fx.Node) -> list[object]:
+    constant = nodes.attribute(node) if node.op == "get_attr" else None
     # A module's parameters and buffers become inputs, and a graph has a turn of its own.
     if constant is None or isinstance(constant, (fx.GraphModule, torch.nn.Parameter)):
         return []
     if type(constant) is not Tensor or constant.layout != torch.strided or constant.is_meta:
         raise _NoKey(f"it holds a constant {type(constant).__name__}")
     with real_tensors():
-        flat = torch.empty(constant.numel(), dtype=constant.dtype, device="cpu").copy_(constant.detach().flatten())
-        return [_describe(constant), flat.view(torch.uint8).numpy().tobytes()]
+        return [_describe(constant), bytes_of(constant)]
 
 
 def _custom_op_parts(op: OpOverload, node: fx.Node, decompositions: Mapping[Any, Any]) -> list[object]:

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from fxpasses.compat.aot_autograd import run_aot_autograd
 from fxpasses.compat.aot_cache import Receipt, boxed, can_store_traces
 from fxpasses.compat.aot_metadata import (
+    argument_behind,
     autocast_dtypes,
     direct_call_writes,
     donate_nothing,
@@ -28,12 +29,13 @@ from fxpasses.compat.dynamo_backends import flatten_graph_inputs
 from fxpasses.compat.fake_tensors import unset_fake_temporarily
 from fxpasses.compat.fx_modules import is_marked_static
 from fxpasses.compat.operators import is_triton_op
+from fxpasses.compat.symbolic_sizes import has_unbacked_symbols
 from fxpasses.compat.tensor_internals import functorch_is_active
 from fxpasses.executable.definition import GraphKind
 from fxpasses.frontend import composites, named_ops, overlap, unusual, writes
 from fxpasses.frontend.graph_cache import GraphCache, TraceEntries, entries_for
 from fxpasses.frontend.saved import name_in_backward
-from fxpasses.graphs.nodes import REBUILT_OUTPUTS, is_opaque, storages, value
+from fxpasses.graphs.nodes import REBUILT_OUTPUTS, VARYING_FLOAT, is_opaque, storages, value
 from fxpasses.ops.cuts import CutSet
 
 Compiled = Callable[[list[Any]], Any]
@@ -82,17 +84,19 @@ def trace(
         return flatten_graph_inputs(gm, example_inputs, again)
 
     static: frozenset[int] = frozenset()
+    floats: dict[int | None, torch.SymFloat] = {}
     if isinstance(gm, fx.GraphModule):
         if eager := unusual.eager_if_it_moves_memory(gm):
             return eager
         prepare(gm)
         inputs = enumerate(zip(gm.graph.find_nodes(op="placeholder"), example_inputs))
         static = frozenset(i for i, (n, x) in inputs if is_marked_static(n) or isinstance(x, torch.nn.Parameter))
+        floats = _varying_floats(gm)
     table = {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
     cache = cache if cache and can_store_traces() else None
     can_save = not any(isinstance(x, Tensor) and x.is_inference() for x in example_inputs)
     entries = entries_for(cache, gm, example_inputs, table, sorted(static), can_save) if cache else None
-    callbacks = _Callbacks(cuts, static, len(example_inputs), prepare_joint, compile_graph, entries, can_save)
+    callbacks = _Callbacks(cuts, static, floats, len(example_inputs), prepare_joint, compile_graph, entries, can_save)
     with composites.as_in_eager(), writes.keeping_strides(), named_ops.protected(cuts):
         wrapped = run_aot_autograd(
             gm,
@@ -118,6 +122,13 @@ def trace(
         return wrapped
     compiled = overlap.guarded(_leanest(wrapped, callbacks), gm, example_inputs, callbacks.written, static)
     return unusual.keeping_tangents(unusual.filling_zero_tensors(compiled, example_inputs), gm)
+
+
+def _varying_floats(gm: fx.GraphModule) -> dict[int | None, torch.SymFloat]:
+    """The Python floats that Dynamo passes in as tensors, by their positions."""
+    inputs = enumerate(gm.graph.find_nodes(op="placeholder"))
+    read = ((i, it.meta.get("example_value")) for i, node in inputs for it in node.users if it.target == "item")
+    return {i: it for i, it in read if isinstance(it, torch.SymFloat) and not has_unbacked_symbols(it)}
 
 
 def _leanest(wrapped: Callable[..., Any], callbacks: _Callbacks) -> Callable[..., Any]:
@@ -184,6 +195,7 @@ class _Callbacks:
 
     cuts: CutSet
     static_arguments: frozenset[int]
+    floats: Mapping[int | None, torch.SymFloat]
     argument_count: int
     prepare_joint: Callable[[fx.GraphModule], None]
     compile_graph: Callable[[AtenGraph], Compiled]
@@ -210,6 +222,9 @@ class _Callbacks:
         graph = self._describe_backward(gm) if kind == "backward" else self._describe_forward(gm, kind)
         for i, node in enumerate(gm.graph.find_nodes(op="placeholder")):
             node.meta = {**node.meta, "static": i in graph.static_inputs}  # the two passes share the old dict
+            # A backward is compiled too late to guard on one.
+            if kind != "backward" and (number := self.floats.get(argument_behind(node))) is not None:
+                node.meta[VARYING_FLOAT] = number
         if kind != "backward":
             self.written = written_inputs(self.argument_count)
             if takes_arguments_as_given(gm.graph, self.argument_count):

@@ -20,7 +20,15 @@ from fxpasses.errors import FxpassesError
 from fxpasses.graphs.nodes import aten, is_view, run_fake, storages, value, written_by
 from fxpasses.ops.facts import op_facts
 
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten", "seq_nr", "custom")
+_PROVENANCE = (
+    "stack_trace",
+    "nn_module_stack",
+    "fwd_nn_module_stack",
+    "source_fn_stack",
+    "original_aten",
+    "seq_nr",
+    "custom",
+)
 
 
 def refresh_alias(node: fx.Node) -> None:
@@ -47,11 +55,11 @@ def replace(node: fx.Node, by: fx.Node) -> None:
 class NodeBuilder:
     """Adds nodes, with their fake values, before `anchor`. They carry the source line of `origin`."""
 
-    def __init__(self, anchor: fx.Node, origin: fx.Node | None = None) -> None:
+    def __init__(self, anchor: fx.Node, origin: fx.Node | None = None, mode: Any = None) -> None:
         self.anchor = anchor
         self.meta = {key: (origin or anchor).meta[key] for key in _PROVENANCE if key in (origin or anchor).meta}
         fakes = tree_leaves(value(origin or anchor))
-        self.mode = next((fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor)), None)
+        self.mode = mode or next((fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor)), None)
 
     def add(self, target: Callable[..., Any], args: Any, kwargs: Any, fake: Any) -> fx.Node:
         """A call whose fake value is known."""

@@ -32,6 +32,8 @@ REBUILT_OUTPUTS = "fxpasses_rebuilt_outputs"
 # In the meta of a higher-order op that has a rule: that it will be lowered, or else why not.
 GENERATED, NOT_GENERATED = "generated", "not_generated"
 LITERAL_LIMIT = 4096  # elements, of a `torch.tensor(...)` that is folded
+# In a placeholder's meta: the Python float that tracing made this tensor of, so that it may change from call to call.
+VARYING_FLOAT = "fxpasses_varying_float"
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 FUNCTIONALIZED = (auto_functionalized, auto_functionalized_v2)
@@ -45,6 +47,17 @@ def value(argument: Any) -> Any:
 def input_examples(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """Dynamo's fake inputs, which have the symbolic sizes. The placeholders of a part of its graph may lack them."""
     return [node.meta.get("example_value", x) for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs)]
+
+
+def attribute(node: fx.Node) -> Any:
+    """What a get_attr node fetches, or a call_module node calls."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def described(fake: Any) -> str:
+    if not isinstance(fake, Tensor):
+        return "no tensor"
+    return f"{str(fake.dtype).removeprefix('torch.')}{list(fake.shape)} on {fake.device}"
 
 
 def storages(fake: Any) -> set[int]:

@@ -55,6 +55,9 @@ def _innermost_user_frame(trace: str) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _dotted(path: str) -> str | None:
-    """Dynamo writes the expression that it reached the module by, as "L['self'].layers[0]"."""
+    """Dynamo writes the expression that it reached the module by, as "L['self'].layers[0]".
+
+    Under a decorator, `self` is `args[0]`.
+    """
     dotted = _INDEXING.sub(lambda match: f".{match[1] or match[2]}", path)
-    return re.sub(r"^[LG]\.(self\b\.?)?", "", dotted) or None
+    return re.sub(r"^[LG]\.((self|args\.0)\b\.?)?", "", dotted) or None

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fxpasses.compat.tensor_internals import overlapping, storage_address
@@ -25,7 +26,7 @@ def apartness(
     if not written or len(fakes) < 2:
         return None
     pick, address = operator.itemgetter(*fakes), Tensor.data_ptr
-    extents = {i: _bytes_of(x) for i, x in fakes.items() if all(type(n) is int for n in (*x.shape, *x.stride()))}
+    extents = {i: _span_of(x) for i, x in fakes.items() if all(type(n) is int for n in (*x.shape, *x.stride()))}
     known: set[tuple[int, ...]] = set()
 
     def collide(run: list[int], args: Sequence[Any]) -> bool:
@@ -41,7 +42,7 @@ def apartness(
         if places in known:
             return True
         # An input with no address is empty, or has no memory at all.
-        spans = [(start, start + (extents.get(i) or _bytes_of(args[i])), i) for start, i in zip(places, fakes) if start]
+        spans = [(start, start + (extents.get(i) or _span_of(args[i])), i) for start, i in zip(places, fakes) if start]
         if any(collide(run, args) for run in _runs(spans)):
             return False
         if len(known) >= _REMEMBERED:
@@ -65,10 +66,28 @@ def _runs(spans: list[tuple[int, int, int]]) -> list[list[int]]:
     return [run for run in runs if len(run) > 1]
 
 
-def _bytes_of(tensor: Tensor) -> int:
+def _span_of(tensor: Tensor) -> int:
     return extent(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def extent(size: Sequence[Any], stride: Sequence[Any]) -> Any:
     """How many elements of storage lie from a view's first to its last."""
     return 1 + sum((length - 1) * step for length, step in zip(size, stride))
+
+
+def on_copied_storages(values: Sequence[Any], which: Sequence[Any]) -> list[Any]:
+    """The values, with each tensor that lies in the storage of one of `which` moved to a copy of that storage."""
+    storages = (x.untyped_storage() for x in which if isinstance(x, Tensor))
+    copies = {address: it.clone() for address, it in {it.data_ptr(): it for it in storages}.items()}
+
+    def moved(x: Any) -> Any:
+        copy = copies.get(x.untyped_storage().data_ptr()) if isinstance(x, Tensor) else None
+        return x if copy is None else x.new_empty(0).set_(copy, x.storage_offset(), x.shape, x.stride())
+
+    return list(map(moved, values))
+
+
+def bytes_of(tensor: Tensor) -> bytes:
+    """Its elements, in order."""
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().flatten())
+    return flat.view(torch.uint8).numpy().tobytes()

@@ -13,6 +13,12 @@ SIZE_QUERIES = in_aten(
 )
 ALLOCATIONS = in_aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 ALLOCATIONS |= {"prims::empty_strided", "prims::empty_permuted"}
+COPIES = in_aten("clone contiguous _to_copy to type_as lift_fresh_copy") | {"prims::convert_element_type"}
+# Each element keeps its place in row-major order.
+RESHAPING = in_aten("view _unsafe_view view_as reshape reshape_as flatten unflatten squeeze unsqueeze alias detach")
+COMMUTATIVE = in_aten(
+    "add mul maximum minimum eq ne logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor"
+)
 SIZE_CHECKS = in_aten("_assert_scalar sym_constrain_range sym_constrain_range_for_size")
 # These return their argument's storage, though their schemas do not say so.
 UNDECLARED_VIEWS = in_aten("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")

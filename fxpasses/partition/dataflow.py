@@ -10,9 +10,10 @@ from torch import fx
 
 from fxpasses.compat.fx_modules import is_input_check, is_marked_static
 from fxpasses.compat.tensor_internals import storage_id
+from fxpasses.graphs.nodes import attribute
 from fxpasses.ops.cuts import CutSet
 from fxpasses.partition.effects import Effects, effects_of
-from fxpasses.partition.facts import UNKNOWN, Facts, attribute, is_subgraph, tensors
+from fxpasses.partition.facts import UNKNOWN, Facts, is_subgraph, tensors
 from fxpasses.partition.plan import Reason
 from fxpasses.partition.reasons import cut_reasons
 from fxpasses.partition.unionfind import UnionFind

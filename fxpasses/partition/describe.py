@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from fxpasses.graphs.nodes import attribute
 from fxpasses.graphs.sources import module_path, source_line
 from fxpasses.ops.cuts import CutSet
 from fxpasses.partition.dataflow import Dataflow
-from fxpasses.partition.facts import UNKNOWN, attribute, label, tensors
+from fxpasses.partition.facts import UNKNOWN, label, tensors
 from fxpasses.partition.fingerprint import fingerprint, size_text
 from fxpasses.partition.matching import unused_names
 from fxpasses.partition.plan import NodeInfo, Partition, Plan, Reason, ValueInfo

@@ -12,11 +12,12 @@ from torch import fx
 
 from fxpasses.compat.fx_modules import has_hooks
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
+from fxpasses.graphs.nodes import attribute
 from fxpasses.ops.facts import OpCall
 from fxpasses.ops.nests import leaves
 from fxpasses.ops.tables import FUNCTIONALIZING_WRAPPERS, RNG_STATE, SIZE_QUERIES, TRITON_WRAPPERS, in_aten
 from fxpasses.partition.calls import changes_host_state, hop_name, is_python_operator, is_torch_function
-from fxpasses.partition.facts import UNKNOWN, Facts, Observation, attribute, bodies, is_subgraph
+from fxpasses.partition.facts import UNKNOWN, Facts, Observation, bodies, is_subgraph
 
 # Kinds of torch.nn module, by the file that defines them, that only compute a result.
 _PURE_MODULES = frozenset("activation container conv flatten linear normalization padding pooling sparse".split())

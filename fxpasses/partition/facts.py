@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections import Counter
@@ -16,6 +15,7 @@ from torch import fx
 from fxpasses.compat.higher_order_ops import effect_of
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
 from fxpasses.compat.symbolic_sizes import SYMBOLS, has_symbolic_sizes, has_unbacked_symbols, size_hint
+from fxpasses.graphs.nodes import attribute
 from fxpasses.ops.facts import OpCall, op_facts
 from fxpasses.ops.names import op_name
 from fxpasses.ops.nests import leaves
@@ -121,11 +121,6 @@ def stored_value(node: fx.Node) -> Any:
     if isinstance(node.target, OpOverload) and op_facts(node.target).returns_nothing:
         return None
     return UNKNOWN
-
-
-def attribute(node: fx.Node) -> Any:
-    """What a get_attr node fetches, or a call_module node calls."""
-    return functools.reduce(getattr, str(node.target).split("."), node.graph.owning_module)
 
 
 def is_subgraph(node: fx.Node) -> bool:

@@ -16,10 +16,11 @@ from fxpasses.compat.fx_modules import has_hooks
 from fxpasses.compat.higher_order_ops import triton_kernel_identity
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket, schema
 from fxpasses.compat.symbolic_sizes import SYMBOLS, expression_of
+from fxpasses.graphs.nodes import attribute
 from fxpasses.ops.names import op_name
 from fxpasses.ops.tables import TRITON_WRAPPERS
 from fxpasses.partition.calls import hop_name
-from fxpasses.partition.facts import UNKNOWN, Facts, attribute, is_subgraph
+from fxpasses.partition.facts import UNKNOWN, Facts, is_subgraph
 
 _BY_REPR = (int, str, bytes, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _PROCESS = uuid.uuid4().hex

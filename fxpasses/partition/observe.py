@@ -18,10 +18,10 @@ from fxpasses.compat.pytrees import tree_map_only
 from fxpasses.compat.symbolic_sizes import new_fake_mode
 from fxpasses.diagnostics.wording import first_line_of
 from fxpasses.errors import OptionError
-from fxpasses.graphs.nodes import storages
+from fxpasses.graphs.nodes import attribute, storages
 from fxpasses.ops.facts import OpCall, op_facts
 from fxpasses.partition.calls import calls_of, changes_host_state, is_python_operator, is_torch_function
-from fxpasses.partition.facts import UNKNOWN, Facts, Observation, attribute, bodies, stored_value, tensors
+from fxpasses.partition.facts import UNKNOWN, Facts, Observation, bodies, stored_value, tensors
 
 log = logging.getLogger(__name__)
 

@@ -54,6 +54,10 @@ BEFORE_PARTITIONING: tuple[Pass, ...] = (
     remove_dead_code,
     admit_flex_attention,
 )
+_MOVING_READS = (fold_literals, move_scalars, scatter_into_sums, read_keys_in_place, keep_channels_last)
+
+# These alone leave each op called as it will be.
+UNWRAPPING: tuple[Pass, ...] = (unwrap_effects, reinplace_writes)
 
 
 def run_passes(
@@ -62,11 +66,17 @@ def run_passes(
     """`log` gains each pass's name, with the graph's text after it."""
     for each in passes:
         each(gm, cuts)
-        if log is not None:
-            log.append((each.__name__, gm.print_readable(print_output=False, include_stride=True)))
+        list_graph(each.__name__, gm, log)
 
 
-def simplify(gm: fx.GraphModule, cuts: CutSet, log: list[tuple[str, str]] | None = None) -> None:
-    """Makes one of AOTAutograd's graphs ready for the partitioner."""
-    run_passes(BEFORE_PARTITIONING, gm, cuts, log)
+def list_graph(name: str, gm: fx.GraphModule, log: list[tuple[str, str]] | None) -> None:
+    if log is not None:
+        log.append((name, gm.print_readable(print_output=False, include_stride=True)))
+
+
+def simplify(
+    gm: fx.GraphModule, cuts: CutSet, log: list[tuple[str, str]] | None = None, is_functional: bool = True
+) -> None:
+    """Makes one of AOTAutograd's graphs ready for the partitioner. A user's pass may have added writes to it."""
+    run_passes([it for it in BEFORE_PARTITIONING if is_functional or it not in _MOVING_READS], gm, cuts, log)
     gm.recompile()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ def fold_literals(gm: fx.GraphModule, cuts: CutSet) -> None:
     for node in calls(gm.graph):
         source: Any = node.args[0] if node.args else None
         if node.target is aten.lift_fresh_copy.default and source.op == "get_attr":
-            literal = operator.attrgetter(source.target)(gm)
+            literal = nodes.attribute(source)
         elif node.target in CASTS and source in known:
             literal = known[source]
         else:

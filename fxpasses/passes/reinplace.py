@@ -125,9 +125,12 @@ class _Rewriter:
         self.done: set[fx.Node] = set()  # write-backs whose source was written in its place already
         self.input_of: dict[Hashable, Hashable] = {node: node for node in graph.find_nodes(op="placeholder")}
         self.foreign: set[Hashable] = set()  # versions in a constant, or in memory that an op may still use
+        final = set(self.versions.final_copy.values())
         for node, version in self.versions.of.items():
             if isinstance(value(node), Tensor) and (node.op == "get_attr" or _is_opaque_result(node, cuts)):
                 self.foreign.add(version)
+            if self.versions.position[node] not in final:  # a write that a user's pass added
+                self.foreign.update(self.versions.of[target] for target in nodes.written_by(node))
 
     def run(self) -> None:
         # Decide everything first, while the graph is still the one that was analysed.

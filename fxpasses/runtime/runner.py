@@ -72,7 +72,7 @@ class Runner:
     def __call__(self, args: list[Any]) -> list[Any]:
         if (switch := self.backend.switch_to(self.device)) is not None:
             with switch:
-                return self(args)
+                return Runner.__call__(self, args)
         sizes = tuple([read(args) for read in self.readers]) if self.readers else ()
         if self.checker and (obstacle := self.checker.obstacle(sizes, args)):
             return self._run_eagerly(obstacle, args)

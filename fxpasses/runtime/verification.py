@@ -5,7 +5,6 @@ Custom ops and random ops run once, in our launch plan. The ATen run is handed w
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable, Sequence, Set
 from functools import partial
@@ -18,16 +17,15 @@ from fxpasses.errors import VerificationError
 from fxpasses.executable.definition import Executable
 from fxpasses.executable.formulas import value_at
 from fxpasses.executable.plans import TensorRef
+from fxpasses.ops.closeness import difference, tolerance_for
 from fxpasses.ops.facts import only_allocates
 from fxpasses.ops.names import op_name
 from fxpasses.ops.nests import leaves, map_leaves
+from fxpasses.ops.spans import on_copied_storages
 from fxpasses.runtime.eager import run_eagerly
 from fxpasses.runtime.launching import Memory, SizedCall
 from fxpasses.runtime.sizing import SizedRun
 from fxpasses.runtime.tensors import view_of
-
-# Relative to the largest element. Sums in another order differ by rounding, which grows along a partition.
-_TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 2e-3}
 
 
 def verified(run: SizedRun, name: str, reference: Executable) -> Callable[[Sequence[Tensor]], None]:
@@ -63,12 +61,11 @@ def verified(run: SizedRun, name: str, reference: Executable) -> Callable[[Seque
         for ref, after in zip(plan.inputs, inputs, strict=True):
             if isinstance(ref, TensorRef) and ref.buffer in written:
                 pairs.append((f"written input {plan.buffers[ref.buffer].name}", tensor(ref, memory), after))
-        dtypes = {plan.buffers[buffer].layout.dtype for buffer in plan.users}
-        tolerance = next((bound for dtype, bound in _TOLERANCES.items() if dtype in dtypes), 1e-6)
+        tolerance = tolerance_for({plan.buffers[buffer].layout.dtype for buffer in plan.users})
         for what, ours, theirs in pairs:
-            if isinstance(ours, Tensor) and (difference := _difference(ours, theirs, tolerance)):
+            if isinstance(ours, Tensor) and (fault := difference(ours, theirs, tolerance)):
                 raise VerificationError(
-                    f"{name} is the first partition that differs from eager: in its {what}, {difference}. "
+                    f"{name} is the first partition that differs from eager: in its {what}, {fault}. "
                     "The option dump_dir writes out its ops and its kernels."
                 )
 
@@ -82,17 +79,8 @@ def _zero(tensor: Tensor) -> None:
 
 def _with_copies_of(memory: Memory, buffers: Set[int]) -> Memory:
     changing = [root for buffer, (root, _) in memory.items() if buffer in buffers]
-    storages = {root.untyped_storage().data_ptr(): root.untyped_storage().clone() for root in changing}
-
-    def copy(root: Tensor) -> Tensor:
-        storage = storages.get(root.untyped_storage().data_ptr())
-        return (
-            root
-            if storage is None
-            else root.new_empty(0).set_(storage, root.storage_offset(), root.shape, root.stride())
-        )
-
-    return {buffer: (copy(root), start) for buffer, (root, start) in memory.items()}
+    copies = on_copied_storages([root for root, _ in memory.values()], changing)
+    return {buffer: (copy, start) for (buffer, (_, start)), copy in zip(memory.items(), copies, strict=True)}
 
 
 def _invoke_aten(effects: dict[str, deque[Any]], op: Any, args: Any, kwargs: Any) -> Any:
@@ -106,17 +94,3 @@ def _invoke_aten(effects: dict[str, deque[Any]], op: Any, args: Any, kwargs: Any
     if only_allocates(op):
         _zero(result)
     return result
-
-
-def _difference(ours: Tensor, theirs: Tensor, tolerance: float) -> str | None:
-    if ours.is_floating_point() or ours.is_complex():
-        ours, theirs = (x if x.is_complex() else x.double() for x in (ours, theirs))
-        largest = theirs.abs().nan_to_num(0, 0, 0).max().item() if theirs.numel() else 0
-        same = torch.isclose(ours, theirs, rtol=0, atol=tolerance * largest + math.ulp(0), equal_nan=True)
-    else:
-        same = ours == theirs
-    if same.all():
-        return None
-    first = tuple((~same).nonzero()[0].tolist())
-    example = f"at {list(first)}, {ours[first].item()} should be {theirs[first].item()}"
-    return f"{(~same).sum().item()} of {same.numel()} elements differ; {example}"

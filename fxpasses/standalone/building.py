@@ -79,7 +79,10 @@ class LiveBuild(Build):
         assert written is not None and all_hold(guards, sizes), guards
         self.cases.append(case := Case(guards, tuple(sorted(written)), traced.results, tokens, lambda: compiled))
         self.compiled[case] = compiled
-        self.circumstances.append(circumstances(self.backend, self.device, compiler.options, compiler.cuts.reasons))
+        passes = (compiler.passes.key or "unknown") if compiler.passes else ""
+        self.circumstances.append(
+            circumstances(self.backend, self.device, compiler.options, compiler.cuts.reasons, passes)
+        )
         self.seconds = self.seconds or {"compile": time.perf_counter() - start}
         return case
 
@@ -92,7 +95,8 @@ class LiveBuild(Build):
         compiled = self.compiled[self.cases[0]]
         executable, plan = compiled.executable, compiled.plan
         code = describe(executable, plan, self.compiler.options.capture_sizes)
-        return GraphRecord("inference", str(self.device), plan, code, bool(executable.target), self.seconds)
+        facts = bool(executable.target), self.seconds, compiled.passes
+        return GraphRecord("inference", str(self.device), plan, code, *facts)
 
     def store(self, parts: Parts) -> dict[str, Any]:
         with self.lock, outside_any_trace():

@@ -25,6 +25,7 @@ from fxpasses.frontend.flattening import FlatProgram, flatten
 from fxpasses.graphs.nodes import graphs_of
 from fxpasses.ops.cuts import CutSet, resolve_cuts
 from fxpasses.options import parse_options
+from fxpasses.passes.users.protocol import user_passes
 from fxpasses.standalone.building import LiveBuild
 from fxpasses.standalone.fitting import custom_ops, stored_options
 from fxpasses.standalone.model import CompiledModel, Origin
@@ -98,7 +99,8 @@ def compile_flat(
         build.add_case(interface.example)
         builds.append(build)
     ops = custom_ops(node.target for module in graphs_of(gm) for node in module.graph.nodes)
-    origin = Origin(cache(partial(stored_graph.dumps, gm, program.ranges)), ops, stored_options(wanted, cuts.reasons))
+    stored = stored_options(wanted, cuts.reasons, (it.name for it in user_passes(wanted.passes or ())))
+    origin = Origin(cache(partial(stored_graph.dumps, gm, program.ranges)), ops, stored)
     return CompiledModel(interface, program.weights, builds, origin)
 
 

@@ -26,6 +26,7 @@ _WORDS = {
     "backend": "another version of the device's backend",
     "settings": "other settings of the device's backend",
     "options": "other options",
+    "passes": "other passes",
     "tf32": "TensorFloat-32 products",
     "any_order": "algorithms that need not be deterministic",
 }
@@ -33,9 +34,9 @@ _LIBERTIES = ("tf32", "any_order")  # code that did not take them fits whether o
 
 
 def circumstances(
-    backend: DeviceBackend, device: torch.device, options: Options, cuts: Iterable[str]
+    backend: DeviceBackend, device: torch.device, options: Options, cuts: Iterable[str], passes: str | None = None
 ) -> dict[str, Any]:
-    """`cuts` are the names of the ops to cut at."""
+    """`cuts` are the names of the ops to cut at, and `passes` is the key of the user's, or None for any."""
     target, family = backend.target(device), backend.binary_family(device)
     backend = CudaBackend() if isinstance(backend, OfflineBackend) else backend
     kind: type = type(backend)
@@ -46,6 +47,7 @@ def circumstances(
         "backend": code_of(kind),
         "settings": digest(device.type, settings_of(backend), None if family else target),
         "options": digest(options.templates, options.verify, sorted(set(cuts))),
+        "passes": passes,
         "tf32": bool(target and target.tf32),
         "any_order": bool(target) and not torch.are_deterministic_algorithms_enabled(),
     }
@@ -53,14 +55,16 @@ def circumstances(
 
 def differences(stored: Mapping[str, Any], here: Mapping[str, Any]) -> list[str]:
     """What the code was built for, where that is not so here."""
-    keys = [key for key in _WORDS if stored.get(key) != here[key] and (key not in _LIBERTIES or stored.get(key))]
+    keys = [key for key in _WORDS if here[key] not in (None, stored.get(key))]
+    keys = [key for key in keys if key not in _LIBERTIES or stored.get(key)]
     implied = {"backend", "settings", *_LIBERTIES} if {"fxpasses", "card"}.intersection(keys) else ()
     return [_WORDS[key].format(stored.get(key)) for key in keys if key not in implied]
 
 
-def stored_options(options: Options, reasons: Mapping[str, str | None]) -> dict[str, Any]:
+def stored_options(options: Options, reasons: Mapping[str, str | None], passes: Iterable[str]) -> dict[str, Any]:
+    """Of cuts and of passes, only the names can be stored."""
     kept = {it.name: getattr(options, it.name) for it in fields(Options) if it.name not in OF_ONE_MACHINE}
-    return kept | {"split_ops": reasons}
+    return kept | {"split_ops": reasons, "passes": list(passes)}
 
 
 def custom_ops(ops: Iterable[Any]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fxpasses.devices import DeviceBackend, backend_under
 from fxpasses.diagnostics.notices import warn
-from fxpasses.errors import DeviceError, OpNameError
+from fxpasses.errors import DeviceError, NotStorable, OpNameError, PassError
 from fxpasses.executable.interface import Interface
 from fxpasses.executable.structure import describe
 from fxpasses.ops.cuts import CutSet, NamedCut, Rule, resolve_cuts
@@ -52,7 +52,8 @@ def load(
         backend = backend_under(place, settings.interpret)
         cuts = None if settings.split_ops is None else resolve_cuts(settings.split_ops)
         reasons = file.reasons if cuts is None else cuts.reasons
-        here = circumstances(backend, place, settings, reasons)
+        passes, key = (file.passes, None) if settings.passes is None else _names_and_key(settings)
+        here = circumstances(backend, place, settings, reasons, key)
         nearest = min(file.builds, key=lambda it: (it.card != here["card"], len(differences(it.built_for, here))))
         causes = differences(nearest.built_for, here)
         require_ops(file.ops if causes else nearest.ops, archive.name)
@@ -72,7 +73,7 @@ def load(
             build = StoredBuild(nearest, interface, backend, settings, cuts or CutSet(), live)
     # Saving it again keeps the builds for other cards, unless those are of another release.
     others = [it for it in file.builds if it.card != here["card"] and it.is_of_this_release]
-    origin = Origin(lambda: file.graph, file.ops, stored_options(settings, reasons), others)
+    origin = Origin(lambda: file.graph, file.ops, stored_options(settings, reasons, passes), others)
     return CompiledModel(file.interface, tensors, [build], origin)
 
 
@@ -89,6 +90,7 @@ class _SavedModel:
             self.builds = [Contents(entry, parts) for entry in manifest["builds"]]
             self.stored_options = dict(manifest["options"])
             self.reasons = dict(self.stored_options.pop("split_ops"))
+            self.passes = list(self.stored_options.pop("passes", ()))
             self.templates = tuple(self.stored_options["templates"] or ()) or None
             if not self.builds or self.stored_options.keys() & OF_ONE_MACHINE:
                 raise ValueError("it has no build, or has an option that is never stored")
@@ -105,9 +107,26 @@ class _SavedModel:
         from fxpasses.standalone.building import LiveBuild
 
         require_ops(self.ops, self.name)
+        if self.passes and options.passes is None and _names_and_key(options)[0] != self.passes:
+            raise PassError(
+                f"{self.name} must be compiled again, and a file cannot hold its passes, {', '.join(self.passes)}. "
+                'Give them to load, as options={"passes": [...]}, or give an empty list to do without.'
+            )
         if options.split_ops is None:
             options = replace(options, split_ops=CutSet(tuple(map(_cut, self.reasons.items()))))
         return LiveBuild(stored_graph.loads(self.graph), self.interface, weights, device, backend, options)
+
+
+def _names_and_key(options: Options) -> tuple[list[str], str]:
+    """Of the passes. Those that have no key equal no others."""
+    from fxpasses.passes.users.keys import passes_key
+    from fxpasses.passes.users.protocol import user_passes
+
+    passes = user_passes(options.passes or ())
+    try:
+        return [it.name for it in passes], passes_key(passes) if passes else ""
+    except NotStorable:
+        return [it.name for it in passes], "none"
 
 
 def _cut(stored: tuple[str, str | None]) -> NamedCut:

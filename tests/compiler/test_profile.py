@@ -115,7 +115,8 @@ def test_a_backward_is_timed_only_if_it_runs(kernel_target):
     assert forward.timings and backward.timings is None
     graphs = kernel_target.explain(lambda x: loss(x).backward(), CUT, profile=True)(x).graphs
     (backward,) = [graph for graph in graphs if graph.kind == "backward"]
-    for timing in backward.timings.values():
+    for partition in (it for it in backward.plan.partitions if it.is_cut or it.capturable):
+        timing = backward.timings[partition.name]
         assert timing.total.host_us > 0 and timing.total.gpu_us != 0
 
 

@@ -135,7 +135,7 @@ def test_a_higher_order_op_that_runs_unfused(target, fn, op):
     assert f"higher_order::{op} runs unfused" in message and "test_slow_paths.py" in message
 
 
-@pytest.mark.parametrize(("name", "value"), [("post_grad_custom_post_pass", lambda graph: None), ("freezing", True)])
+@pytest.mark.parametrize(("name", "value"), [("joint_custom_post_pass", lambda graph: None), ("freezing", True)])
 def test_an_ignored_setting_of_inductors(name, value):
     def two_graphs(x):
         x = x.sin()

@@ -1,0 +1,77 @@
+"""The user's passes for one Dynamo graph: their key, and what running them leaves to do."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from fxpasses import passes
+from fxpasses.codegen.lower import decompositions
+from fxpasses.compiler.compiled import Rewritten
+from fxpasses.errors import NotStorable
+from fxpasses.frontend.tracing import AtenGraph
+from fxpasses.graphs import nodes
+from fxpasses.graphs.tracing import Dialect
+from fxpasses.ops.cuts import CutSet
+from fxpasses.options import Options
+from fxpasses.passes.users.keys import passes_key
+from fxpasses.passes.users.protocol import UserPass
+from fxpasses.passes.users.running import run_pass
+from fxpasses.passes.users.verifying import Version, checked_call
+
+log = logging.getLogger("fxpasses.cache")
+
+
+class PassRunner:
+    def __init__(self, each: Sequence[UserPass], cuts: CutSet, options: Options) -> None:
+        self.passes, self.cuts, self.verify = each, cuts, options.verify
+        self.key = self.key_when_last_run = self._key(says_why=options.cache)  # None if there is none
+        self.added_opaque_ops = False
+
+    def _key(self, says_why: bool = False) -> str | None:
+        try:
+            return passes_key(self.passes)
+        except NotStorable as reason:
+            if says_why:
+                log.warning("not caching this graph, because %s. Give it a uuid() method.", reason)
+            return None
+
+    def run(self, graph: AtenGraph, listings: list[tuple[str, str]] | None) -> Rewritten:
+        # A pass may keep count of its own work. But a backward comes later, and another change would go unseen.
+        if self.key is not None and self._key() != self.key_when_last_run:
+            self.key = None
+        gm, infos = graph.gm, []
+        table = {op: rule for op, rule in decompositions().items() if op not in self.cuts.overloads}
+        dialect, opaque = Dialect(table, functional=True, kept=frozenset(self.cuts.overloads)), self._opaque(gm)
+        versions: list[Version] = [("", self._runnable(gm))] if self.verify else []
+        writes = _writes(gm)
+        for each in self.passes:
+            told, has_changed = run_pass(each, gm, dialect)
+            infos += told
+            versions += [(each.name, self._runnable(gm))] if self.verify and has_changed else []
+            passes.list_graph(each.name, gm, listings)
+        self.key_when_last_run = self.key and self._key()
+        if self.added_opaque_ops:  # they may own what the forward saves, which the backward must then not overwrite
+            graph = dataclasses.replace(graph, expendable_inputs=frozenset())
+        self.added_opaque_ops |= not self._opaque(gm) <= opaque
+        check = partial(checked_call, versions) if len(versions) > 1 else None
+        return Rewritten(graph, tuple(infos), _writes(gm) == writes, check)
+
+    def _opaque(self, gm: fx.GraphModule) -> set[tuple[fx.Node, Any]]:
+        return {(node, node.target) for node in gm.graph.nodes if nodes.is_opaque(node, self.cuts)}
+
+    def _runnable(self, gm: fx.GraphModule) -> fx.GraphModule:
+        """A copy in which each op is called as the real call will call it."""
+        own = fx.GraphModule(gm, copy.deepcopy(gm.graph))
+        passes.run_passes(passes.UNWRAPPING, own, self.cuts)
+        return own
+
+
+def _writes(gm: fx.GraphModule) -> list[Any]:
+    return [(node.name, node.target) for node in gm.graph.nodes if nodes.written_by(node)]

@@ -1,0 +1,1 @@
+"""`fxpasses.rewrite`. See `rule` for the steps."""

@@ -1,0 +1,1 @@
+"""Users' own passes: running them, checking them, and keying them for the cache."""

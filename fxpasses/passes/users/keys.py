@@ -1,0 +1,236 @@
+"""A cache key for users' passes: their code, and all that the code can reach.
+
+Code is read from the objects that will run, and not from their files, which may have been edited since.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import enum
+import functools
+import logging
+import re
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpasses.cache.digests import digest
+from fxpasses.compat.fake_tensors import real_tensors
+from fxpasses.compat.operators import (
+    HigherOrderOperator,
+    OpOverload,
+    fake_function,
+    find_packet,
+    is_inlined,
+    is_triton_op,
+    namespace_name,
+    schema,
+)
+from fxpasses.errors import NotStorable
+from fxpasses.ops.facts import is_builtin
+from fxpasses.ops.names import every_overload, op_name
+from fxpasses.ops.spans import bytes_of
+from fxpasses.passes.users.protocol import Keyed, UserPass
+
+# Their versions are in every key already, and what they compute depends on nothing outside the process.
+_TRUSTED = frozenset(
+    """torch fxpasses triton sympy builtins abc bisect collections contextlib copy copyreg dataclasses enum functools
+    heapq itertools logging math numbers operator re reprlib string textwrap types typing typing_extensions
+    warnings""".split()
+)
+_REACHING_OUTSIDE = frozenset("open input eval exec globals __import__".split())
+_SAID_BY_REPR = (
+    *(type(None), type(...), bool, int, float, complex, str, bytes, range, slice, enum.Enum, re.Pattern),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Tag),
+)
+_BOOKKEEPING = frozenset(
+    """__dict__ __weakref__ __doc__ __firstlineno__ __annotations__ __annotate_func__ __annotations_cache__
+    __orig_bases__ __dataclass_fields__ __dataclass_params__ __abstractmethods__ _abc_impl __slotnames__""".split()
+)
+_MOST_OBJECTS, _LARGEST_TENSOR = 20_000, 1 << 24  # and bytes. Past these, a key takes longer than it saves.
+
+
+def passes_key(passes: Sequence[UserPass]) -> str:
+    """Raises NotStorable, with the pass's name and the reason, if something could change it unnoticed."""
+    parts = []
+    for each in passes:
+        try:
+            parts.append((each.takes_graph, _Walker().key(each.function)))
+        except NotStorable as reason:
+            raise NotStorable(f"the pass {each.name} {reason}") from None
+        except RecursionError:
+            raise NotStorable(f"the pass {each.name} holds objects that are nested too deeply") from None
+    return digest(sys.version_info[:2], parts)
+
+
+def _is_trusted(module: str | None) -> bool:
+    return (module or "").partition(".")[0].lstrip("_") in _TRUSTED
+
+
+class _Walker:
+    def __init__(self) -> None:
+        self.seen: dict[int, tuple[int, Any]] = {}  # held, so that each keeps its id
+
+    def key(self, x: Any) -> Any:
+        if isinstance(x, _SAID_BY_REPR):
+            return repr(x)
+        if id(x) in self.seen:
+            return "as before", self.seen[id(x)][0]
+        if len(self.seen) > _MOST_OBJECTS:
+            raise NotStorable(f"reaches more than {_MOST_OBJECTS} objects")
+        # Whether two equal tuples are one object is the interpreter's affair.
+        if type(x) not in (tuple, frozenset):
+            self.seen[id(x)] = len(self.seen), x
+        return self._key_by_kind(x)
+
+    def _key_by_kind(self, x: Any) -> Any:
+        if ops := every_overload(x):
+            return [self._op(op) for op in ops]
+        match x:
+            case types.ModuleType():
+                if not _is_trusted(x.__name__) and not namespace_name(x):
+                    raise NotStorable(f"holds the module {x.__name__}")
+                return x.__name__
+            case type():
+                return self._class(x)
+            case HigherOrderOperator():
+                return op_name(x)
+            case logging.Logger():
+                return "a logger"
+            case Tensor():
+                return self._tensor(x)
+            case _ if callable(uuid := getattr(x, "uuid", None)):
+                if (own := uuid()) is None:
+                    raise NotStorable("has a uuid() that gives None")
+                return type(x).__qualname__, own if isinstance(own, str | bytes) else self._uuid(own)
+            case Keyed():
+                return self.key(x.key_parts())
+            case types.FunctionType():
+                return self._function(x)
+            case types.MethodType():
+                return self.key((x.__func__, x.__self__))
+            case types.BuiltinFunctionType() if not isinstance(x.__self__, types.ModuleType | None):
+                return x.__name__, self.key(x.__self__)
+            case types.BuiltinFunctionType():
+                if not _is_trusted(x.__module__) or x.__name__ in _REACHING_OUTSIDE:
+                    raise NotStorable(f"calls {x.__name__}, whose results may change")
+                return x.__module__, x.__name__
+            case types.MethodDescriptorType() | types.WrapperDescriptorType():
+                return x.__name__, self.key(x.__objclass__)
+            case staticmethod() | classmethod() | functools.cached_property() | property():
+                return self.key([getattr(x, name, None) for name in ("__func__", "func", "fget", "fset")])
+            case _ if hasattr(x, "cache_info") and hasattr(x, "__wrapped__"):
+                return self.key(x.__wrapped__)
+        return self._object(x)
+
+    def _uuid(self, own: Any) -> Any:
+        return str(own) if type(own).__module__ == "uuid" else self.key(own)
+
+    def _object(self, x: Any) -> Any:
+        if isinstance(x, set | frozenset):
+            return type(x).__name__, sorted(repr(_Walker().key(item)) for item in x)
+        if type(x) in (list, tuple, dict):
+            return type(x).__name__, [self.key(item) for item in (x.items() if isinstance(x, dict) else x)]
+        if type(x).__module__ == "typing" or isinstance(x, types.GenericAlias | types.UnionType):
+            return repr(x)
+        try:  # as pickle would take it apart
+            parts = x.__reduce_ex__(4)
+        except Exception:
+            raise NotStorable(f"holds a {type(x).__name__}, whose state cannot be read") from None
+        state = [parts] if isinstance(parts, str) else [*parts[:3], *(list(it or ()) for it in parts[3:5])]
+        return self.key((type(x), state, getattr(x, "__dict__", None)))
+
+    def _class(self, kind: type) -> Any:
+        if _is_trusted(kind.__module__):
+            return kind.__module__, kind.__qualname__
+        if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+            raise NotStorable(f"uses {kind.__module__}.{kind.__qualname__}, whose results may change")
+        members = [
+            self.key(pair) for pair in vars(kind).items() if pair[0] not in _BOOKKEEPING and not _is_a_field(pair[1])
+        ]
+        return kind.__qualname__, self.key(kind.__bases__), members
+
+    def _function(self, function: types.FunctionType) -> Any:
+        module, code = function.__globals__.get("__name__", ""), function.__code__
+        cells = [_contents(cell) for cell in function.__closure__ or ()]
+        if _is_trusted(module):  # but it may be a wrapper around one of the user's
+            return module, code.co_name, self.key(cells) if "__class__" not in code.co_freevars else None
+        if module.partition(".")[0] in sys.stdlib_module_names:
+            raise NotStorable(f"calls {module}.{function.__name__}, whose results may change")
+        codes = list(_codes(code))
+        names = sorted({name for each in codes for name in each.co_names})
+        steps = [step for each in codes for step in dis.get_instructions(each)]
+        known = vars(builtins) | function.__globals__
+        loaded = dict.fromkeys(
+            it.argval for it in steps if it.opname in ("LOAD_GLOBAL", "LOAD_NAME") and it.argval in known
+        )
+        reached = [*cells, *(function.__defaults__ or ()), *map(known.get, loaded)]
+        reached += [it for step in steps if step.opname == "IMPORT_NAME" for it in _imported(step.argval)]
+        texts = [(it.co_code, it.co_names, it.co_varnames, getattr(it, "co_exceptiontable", None)) for it in codes]
+        constants = [self.key(x) for it in codes for x in it.co_consts if not isinstance(x, types.CodeType)]
+        held = self.key((function.__kwdefaults__, function.__dict__))
+        return texts, constants, held, [self._through(it, names, set()) for it in reached]
+
+    def _through(self, x: Any, names: Sequence[str], visited: set[int]) -> Any:
+        """Of a module, a function reaches the attributes whose names are in its code."""
+        if not isinstance(x, types.ModuleType):
+            return self.key(x)
+        if id(x) in visited:
+            return x.__name__
+        visited.add(id(x))
+        if namespace := namespace_name(x):
+            return [self.key(find_packet(namespace, name)) for name in names if namespace not in ("aten", "prims")]
+        if x is torch or x is torch.ops:
+            spaces = [name for name in names if name not in ("aten", "prims") and ("ops" in names or x is torch.ops)]
+            return [self.key(op) for space in spaces for name in names if (op := find_packet(space, name))]
+        if _is_trusted(x.__name__):
+            return x.__name__
+        if x.__name__.partition(".")[0] in sys.stdlib_module_names or {"getattr", "vars"} & set(names):
+            raise NotStorable(f"uses the module {x.__name__}, whose results may change")
+        return [(name, self._through(vars(x)[name], names, visited)) for name in names if name in vars(x)]
+
+    def _op(self, op: OpOverload) -> Any:
+        if is_builtin(op):
+            return op_name(op)
+        if is_inlined(op) or is_triton_op(op):
+            raise NotStorable(f"uses {op_name(op)}, whose body tracing inlines")
+        return str(schema(op)), sorted(map(str, op.tags)), self.key(fake_function(op))
+
+    def _tensor(self, x: Tensor) -> Any:
+        is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
+        if not is_plain or (x.nbytes > _LARGEST_TENSOR and not x.is_meta):
+            raise NotStorable(f"holds a {type(x).__name__} that is not a small, plain tensor")
+        with real_tensors():
+            return x.dtype, x.device, x.shape, x.stride(), None if x.is_meta else digest(bytes_of(x))
+
+
+def _is_a_field(member: Any) -> bool:
+    """Of a named tuple or of slots. The instances have the values."""
+    return type(member).__name__ in ("_tuplegetter", "member_descriptor", "getset_descriptor")
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not yet assigned
+        return None
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _imported(name: str) -> list[types.ModuleType]:
+    if _is_trusted(name):
+        return [torch]
+    if name not in sys.modules:
+        raise NotStorable(f"imports {name or 'from its own package'} when it runs")
+    return [sys.modules[name], sys.modules[name.partition(".")[0]]]

@@ -1,0 +1,128 @@
+"""verify=True: runs the graph as it was before and after each pass, with ATen and on copies, and compares.
+
+A custom op or a random op is handed what it gave in the real call, if it got the same arguments there. So only the
+ops that a pass has removed or changed are run an extra time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxpasses.compat.fake_tensors import TorchDispatchMode
+from fxpasses.compat.operators import OpOverload
+from fxpasses.errors import VerificationError
+from fxpasses.graphs.nodes import value
+from fxpasses.ops.closeness import difference, tolerance_for
+from fxpasses.ops.facts import OpCall, is_builtin, only_allocates
+from fxpasses.ops.nests import leaves, map_leaves
+from fxpasses.ops.spans import on_copied_storages
+
+Version = tuple[str, fx.GraphModule]  # the pass that it came of, and the graph
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    op: OpOverload
+    arguments: list[Any]
+    written: list[Any]  # afterwards
+    result: Any
+
+
+def checked_call(versions: Sequence[Version], run: Callable[[list[Any]], Any], args: list[Any]) -> Any:
+    """The first version is the graph before any pass."""
+    inputs = on_copied_storages(args, args)
+    with _Listener() as listener:
+        results = run(args)
+    fakes = leaves([value(node) for _, gm in versions for node in gm.graph.nodes])
+    dtypes = {x.dtype for x in fakes if isinstance(x, Tensor)}
+    # A fused op may round another way, and so come to the neighbouring step of a quantized value.
+    is_quantized = any(dtype.itemsize == 1 and dtype is not torch.bool for dtype in dtypes)
+    tolerance = tolerance_for(dtypes | ({torch.bfloat16} if is_quantized else set()))
+    expected: dict[str, Any] = {}
+    for name, gm in versions:
+        own = on_copied_storages(inputs, inputs)
+        with torch.no_grad():
+            outputs = leaves(_Rerun(gm, list(listener.outcomes), tolerance).run(*own))
+        found = {f"output {i}": x for i, x in enumerate(outputs)} | {f"input {i}": x for i, x in enumerate(own)}
+        for what, theirs in expected.items():
+            if isinstance(theirs, Tensor) and (fault := _difference(found[what], theirs, tolerance)):
+                raise VerificationError(f"The pass {name} changes the graph's results: in its {what}, {fault}.")
+        expected = found
+    return results
+
+
+def _difference(ours: Tensor, theirs: Tensor, tolerance: float) -> str | None:
+    is_narrow = ours.dtype.itemsize == 1 and ours.dtype is not torch.bool
+    steps = 2 if ours.is_floating_point() else 1  # fp8's are an eighth of a value
+    return (
+        difference(ours.float(), theirs.float(), steps * tolerance)
+        if is_narrow
+        else difference(ours, theirs, tolerance)
+    )
+
+
+def _runs_once(op: Any, args: Any, kwargs: Any) -> bool:
+    return isinstance(op, OpOverload) and (not is_builtin(op) or OpCall(op, args, kwargs).draws())
+
+
+def _snapshot(nest: Any) -> Any:
+    return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, nest)
+
+
+class _Listener(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outcomes: list[_Outcome] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _runs_once(func, args, kwargs := kwargs or {}):
+            return func(*args, **kwargs)
+        call = OpCall(func, args, kwargs)
+        arguments = _snapshot(list(leaves(call.by_name())))
+        result = func(*args, **kwargs)
+        self.outcomes.append(_Outcome(func, arguments, *_snapshot([list(leaves(call.written())), result])))
+        return result
+
+
+class _Rerun(fx.Interpreter):
+    def __init__(self, gm: fx.GraphModule, outcomes: list[_Outcome], tolerance: float) -> None:
+        super().__init__(gm)
+        self.outcomes, self.tolerance, self.extra_traceback = outcomes, tolerance, False
+        self.blank: dict[int, Any] = {}  # the storages that were only allocated, which held anything in the real call
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if only_allocates(target):
+            storage = (result := target(*args, **kwargs)).untyped_storage()
+            self.blank[storage.data_ptr()] = storage.fill_(0)
+            return result
+        call = OpCall(target, args, kwargs) if isinstance(target, OpOverload) else None
+        written = [x for x in leaves(call.written()) if x is not None] if call else []
+        known = self._outcome_of(call) if call and _runs_once(target, args, kwargs) else None
+        for x in (x for x in written if isinstance(x, Tensor)):
+            self.blank.pop(x.untyped_storage().data_ptr(), None)
+        if known is None:
+            return target(*args, **kwargs)
+        for x, after in zip(written, (x for x in known.written if x is not None), strict=True):
+            x.copy_(after)
+        return _snapshot(known.result)
+
+    def _outcome_of(self, call: OpCall) -> _Outcome | None:
+        given = list(leaves(call.by_name()))
+        for i, it in enumerate(self.outcomes):
+            if it.op is call.op and len(given) == len(it.arguments) and all(map(self._is_like, given, it.arguments)):
+                return self.outcomes.pop(i)
+        return None
+
+    def _is_like(self, ours: Any, theirs: Any) -> bool:
+        if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
+            return type(ours) is type(theirs) and bool(ours == theirs)
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return False
+        return ours.untyped_storage().data_ptr() in self.blank or not _difference(ours, theirs, self.tolerance)
