@@ -25,7 +25,8 @@ MAY_IMPORT = {
     "viz": {"cache.files"},
     "executable": set(),
     "frontend": {"graphs", "cache", "executable"},
-    "passes": {"graphs", "codegen.ir", "codegen.lower", "executable.target"},  # masks are proved on the kernel IR
+    # Masks are proved on the kernel IR.
+    "passes": {"graphs", "codegen.ir", "codegen.lower", "executable.target", "cache.digests"},
     "partition": {"graphs", "viz"},  # a plan draws itself in a notebook
     "codegen": CODEGEN_BASE,
     "codegen.ir": {"executable"},

@@ -16,26 +16,26 @@ from fxpasses.graphs.nodes import equal, value
 from fxpasses.graphs.tracing import Dialect
 from fxpasses.ops.nests import leaves
 from fxpasses.ops.spans import extent
-from fxpasses.passes.rewriting.terms import Operand, Sight, Terms
+from fxpasses.passes.rewriting.terms import Sight, Terms, Use
 
 
 class Arguments:
-    """Each is an Operand, a symbolic size or a constant. The first two become inputs of the trace.
+    """Each is a Use, a symbolic size or a constant. The first two become inputs of the trace.
 
     Views that a wrapped write takes of one tensor are one input, of which the trace takes them again.
     """
 
     def __init__(self, given: Sequence[Any]) -> None:
         self.given, self.inputs, self.places = given, list[Any](), dict[int, int]()
-        bases = {it.node for it in given if isinstance(it, Operand) and it.is_a_view}
+        bases = {it.node for it in given if isinstance(it, Use) and it.is_a_view}
         for i, it in enumerate(given):
-            source = it.node if isinstance(it, Operand) else it
+            source = it.node if isinstance(it, Use) else it
             if isinstance(source, fx.Node | torch.SymInt):
                 earlier = (n for n, other in enumerate(self.inputs) if other is source and source in bases)
-                self.places[i] = next(earlier, len(self.inputs)) if isinstance(it, Operand) else len(self.inputs)
+                self.places[i] = next(earlier, len(self.inputs)) if isinstance(it, Use) else len(self.inputs)
                 self.inputs += [source] * (self.places[i] == len(self.inputs))
         self.fakes = [value(it) if isinstance(it, fx.Node) else it for it in self.inputs]
-        self.seen = [it.seen if isinstance(it, Operand) else it for it in given]
+        self.seen = [it.seen if isinstance(it, Use) else it for it in given]
         self.key = layout_of([self.fakes, self.seen, list(self.places.values())])
 
     def trace(
@@ -63,7 +63,7 @@ class Arguments:
         if i not in self.places:
             return it
         base = inputs[self.places[i]]
-        if not (isinstance(it, Operand) and it.is_a_view):
+        if not (isinstance(it, Use) and it.is_a_view):
             return base
         seen, whole = it.seen, value(it.node)
         if equal([seen.numel()], [whole.numel()]) and is_contiguous_or_false(seen) and is_contiguous_or_false(whole):

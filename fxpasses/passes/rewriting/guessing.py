@@ -15,17 +15,17 @@ from fxpasses.compat.symbolic_sizes import float_hint, has_unbacked_symbols, is_
 from fxpasses.graphs.metadata import layout_of
 from fxpasses.graphs.nodes import value
 from fxpasses.passes.rewriting.search import Pairing, Pattern
-from fxpasses.passes.rewriting.terms import Operand, Term, Terms, varying_float
+from fxpasses.passes.rewriting.terms import Term, Terms, Use, varying_float
 
 _MOST_COMBINATIONS, _MOST_GUESSES = 1024, 24
 
-Choice = tuple[int, Any]  # how unlikely it is, and an Operand or a number
+Choice = tuple[int, Any]  # how unlikely it is, and a Use or a number
 
 
 @dataclass(frozen=True)
 class Guess:
     cost: int
-    arguments: tuple[Any, ...]  # an Operand for each tensor, and the other arguments as they are
+    arguments: tuple[Any, ...]  # a Use for each tensor, and the other arguments as they are
 
 
 def is_wildcard(example: Any) -> bool:
@@ -52,14 +52,14 @@ def guesses(pattern: Pattern, graph: Terms, examples: Sequence[Any], pairings: S
 
 
 def _identity(argument: Any) -> Any:
-    return (argument.node, layout_of(argument.seen)) if isinstance(argument, Operand) else layout_of(argument)
+    return (argument.node, layout_of(argument.seen)) if isinstance(argument, Use) else layout_of(argument)
 
 
 def _tensors(placeholder: fx.Node, example: Tensor, pairing: Pairing) -> list[Choice]:
     found: dict[Any, Choice] = {}
     for ours, operand, theirs in (it for it in pairing.operands if it[0][-1] is placeholder):
         # A wrapped write may take a view that is no node.
-        steps = [operand] * operand.is_a_view + [Operand(node, value(node)) for node in theirs]
+        steps = [operand] * operand.is_a_view + [Use(node, value(node)) for node in theirs]
         for depth, it in enumerate(steps):
             if isinstance(it.seen, Tensor):
                 unlike = 2 * abs(it.seen.dim() - example.dim()) + 2 * (it.seen.dtype != example.dtype)
@@ -83,7 +83,7 @@ def _beside(example: Any, ours: Term, theirs: Term) -> Iterator[Any]:
         are_lists = isinstance(first, list | tuple) and isinstance(second, list | tuple)
         for a, b in zip(first[::-1], second[::-1]) if are_lists else [(first, second)]:  # type: ignore[index]
             if is_wildcard(a) and a == example:
-                b = varying_float(b.node) if isinstance(b, Operand) else b
+                b = varying_float(b.node) if isinstance(b, Use) else b
                 if is_wildcard(b) or (is_symbolic(b) and not has_unbacked_symbols(b)):
                     yield float_hint(b) if isinstance(b, torch.SymFloat) else b
 

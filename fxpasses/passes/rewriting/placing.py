@@ -39,14 +39,14 @@ Access = tuple[set[Hashable], set[Hashable]]  # what a node reads, and what it w
 
 
 @dataclass(frozen=True)
-class Placement:
+class Site:
     members: list[fx.Node]  # in the graph's order
     exits: Mapping[fx.Node, int]  # the nodes that others may use, each with the pattern's result that it is
     moved: list[fx.Node]
     sizes: list[fx.Node]  # that are read from values which will be gone
 
 
-def place(pattern: Pattern, graph: Terms, pairing: Pairing, inputs: Sequence[fx.Node]) -> Placement | Fault:
+def place(pattern: Pattern, graph: Terms, pairing: Pairing, inputs: Sequence[fx.Node]) -> Site | Fault:
     members, exits, sizes = sorted(pairing.members), dict[fx.Node, int](), list[fx.Node]()
     results = [pattern.chain(it, pattern.sight) for it in results_of(pattern.gm)]
 
@@ -75,7 +75,7 @@ def place(pattern: Pattern, graph: Terms, pairing: Pairing, inputs: Sequence[fx.
         if fault := next(used_elsewhere(node, [node], wanted), None):
             return fault
     moved = _disorder(graph, pairing, exits, inputs) or _moved(pattern, graph, members, inputs)
-    return moved if isinstance(moved, tuple) else Placement(members, exits, moved, sizes)
+    return moved if isinstance(moved, tuple) else Site(members, exits, moved, sizes)
 
 
 def _is_read_by_strides(node: fx.Node) -> bool:
@@ -160,36 +160,36 @@ def _conflict(first: Access, second: Access) -> bool:
     return bool(first[1] & (second[0] | second[1]) or second[1] & first[0])
 
 
-def commit(graph: Terms, placement: Placement, build: NodeBuilder, results: Sequence[fx.Node], first: fx.Node) -> None:
+def commit(graph: Terms, site: Site, build: NodeBuilder, results: Sequence[fx.Node], first: fx.Node) -> None:
     """`results` are the replacement's. `build` has added its nodes, from `first` on, after the last member."""
     added = list(_between(first, build.anchor))
     older = storages(value([it for node in added for it in node.all_input_nodes if it not in added]))
     older |= storages(value([it for it in results if it not in added] + [it for it in added if it.op == "get_attr"]))
     outputs, changed = storages(value(graph.graph.output_node().all_input_nodes)), set[int]()
     new: dict[fx.Node, fx.Node] = {}
-    for old, i in placement.exits.items():
+    for old, i in site.exits.items():
         own, theirs = storages(value(results[i])), storages(value(old))
         # Two names for one tensor show if either is written, or is handed out.
-        is_written = theirs & graph.written and any(_writes_later(old, placement.members))
+        is_written = theirs & graph.written and any(_writes_later(old, site.members))
         must_copy = bool(own & older) and bool(is_written or theirs & outputs or own & (graph.written | changed))
         new[old] = laid_out_as(build, results[i], value(old), must_copy)
         older |= storages(value(new[old]))
         changed |= storages(value(new[old])) if is_written else set()
-    for node in placement.moved:
+    for node in site.moved:
         build.anchor.prepend(node)
-    retired = value(placement.members)
-    for node in dict.fromkeys(placement.sizes):
+    retired = value(site.members)
+    for node in dict.fromkeys(site.sizes):
         size = NodeBuilder(first).size(value(node)) if node.users else None
         for user in list(node.users):
             user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda it: size if it is node else it)  # noqa: B023
         graph.graph.erase_node(node)
-    for node in placement.members:
+    for node in site.members:
         if source := aliased_argument(node):
             node.replace_all_uses_with(source)
     for old, node in new.items():
         old.replace_all_uses_with(node)
         _refresh_aliases(node)
-    for node in reversed(placement.members):
+    for node in reversed(site.members):
         _erase(node)
     graph.written |= changed | storages([value(nodes.written_by(node)) for node in added])
     graph.forget(retired)

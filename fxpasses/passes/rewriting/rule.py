@@ -26,7 +26,7 @@ from fxpasses.passes.rewriting.binding import Arguments, results_of
 from fxpasses.passes.rewriting.guessing import appears_in, is_wildcard
 from fxpasses.passes.rewriting.search import Pattern
 from fxpasses.passes.rewriting.sweep import Recipe, Sweep
-from fxpasses.passes.rewriting.terms import Operand, Sight, Terms
+from fxpasses.passes.rewriting.terms import Sight, Terms, Use
 from fxpasses.passes.users.protocol import REWRITES, Keyed, name_of
 
 
@@ -133,7 +133,7 @@ class Rewrite(Keyed):
                     aten.empty_strided.default, (it.shape, it.stride()), {"dtype": it.dtype, "device": device}, mode
                 )
                 (node := graph.placeholder("x")).meta["val"] = fake
-                it = Operand(node, fake)
+                it = Use(node, fake)
             given.append(it)
         try:
             return Arguments(given).trace(getattr(self.recipe, role), dialect, mode, adds_guards=False)

@@ -20,10 +20,10 @@ from fxpasses.compat.symbolic_sizes import float_hint, is_symbolic
 from fxpasses.graphs.nodes import aten, attribute, equal, same_strides, value
 from fxpasses.ops.tables import COMMUTATIVE
 from fxpasses.passes.rewriting.terms import (
-    Operand,
     Sight,
     Term,
     Terms,
+    Use,
     rearrangements,
     same_arrangement,
     varying_float,
@@ -53,7 +53,7 @@ class Pattern(Terms):
 class Pairing:
     pairs: Mapping[Pair, None] = field(default_factory=dict)
     # Of a rough search: each operand of the pattern as a chain to its source, with the graph's operand and its chain.
-    operands: tuple[tuple[list[fx.Node], Operand, list[fx.Node]], ...] = ()
+    operands: tuple[tuple[list[fx.Node], Use, list[fx.Node]], ...] = ()
     floats: tuple[torch.SymFloat, ...] = ()  # which may change, and were taken at their present values
     fault: Fault | None = None
 
@@ -193,7 +193,7 @@ class _Walk:
 
     def compare(self, name: Any, ours: Any, theirs: Any) -> None:
         is_exact = self.search.inputs is not None
-        if isinstance(theirs, Operand) and not isinstance(ours, Operand):
+        if isinstance(theirs, Use) and not isinstance(ours, Use):
             if (number := varying_float(theirs.node)) is None:
                 raise _Mismatch(f"takes a tensor as {name}, where the pattern takes {ours!r}")
             theirs, self.pairing = float_hint(number), replace(self.pairing, floats=(*self.pairing.floats, number))
@@ -203,8 +203,8 @@ class _Walk:
         elif isinstance(ours, list | tuple) and isinstance(theirs, list | tuple) and len(ours) == len(theirs):
             for first, second in zip(ours, theirs):
                 self.compare(name, first, second)
-        elif isinstance(ours, Operand):
-            if not isinstance(theirs, Operand):
+        elif isinstance(ours, Use):
+            if not isinstance(theirs, Use):
                 raise _Mismatch(f"takes {theirs!r} as {name}, where the pattern takes a tensor")
             (self._exactly if is_exact else self._roughly)(name, ours, theirs)
         elif _holds_operands(ours) or _holds_operands(theirs):
@@ -217,11 +217,11 @@ class _Walk:
         is_dim = name in ("dim", "dims") and type(literal) is int and literal >= 0 and tensors
         return literal - max(x.dim() for x in tensors) if is_dim else literal
 
-    def _chains(self, ours: Operand, theirs: Operand) -> tuple[list[fx.Node], list[fx.Node]]:
+    def _chains(self, ours: Use, theirs: Use) -> tuple[list[fx.Node], list[fx.Node]]:
         search = self.search
         return search.pattern.chain(ours.node, search.sight), search.graph.chain(theirs.node, search.sight)
 
-    def _roughly(self, name: Any, ours: Operand, theirs: Operand) -> None:
+    def _roughly(self, name: Any, ours: Use, theirs: Use) -> None:
         first, second = self._chains(ours, theirs)
         if first[-1].op != "placeholder":
             self.todo.append((first[-1], second[-1]))
@@ -229,7 +229,7 @@ class _Walk:
             raise _Mismatch(f"takes another tensor as {name}, where the pattern uses one tensor twice")
         self.pairing = replace(self.pairing, operands=(*self.pairing.operands, (first, theirs, second)))
 
-    def _exactly(self, name: Any, ours: Operand, theirs: Operand) -> None:
+    def _exactly(self, name: Any, ours: Use, theirs: Use) -> None:
         search, (first, second) = self.search, self._chains(ours, theirs)
         assert search.inputs is not None
         if first[-1].op != "placeholder":

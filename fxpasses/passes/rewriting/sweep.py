@@ -19,7 +19,7 @@ from fxpasses.graphs.sources import source_line
 from fxpasses.graphs.tracing import Dialect, insert
 from fxpasses.passes.rewriting.binding import Arguments, results_of, written_inputs
 from fxpasses.passes.rewriting.guessing import guesses
-from fxpasses.passes.rewriting.placing import Placement, commit, place
+from fxpasses.passes.rewriting.placing import Site, commit, place
 from fxpasses.passes.rewriting.search import Fault, Pairing, Pattern, Search
 from fxpasses.passes.rewriting.terms import Sight, Terms
 
@@ -87,20 +87,20 @@ class Sweep:
     def _try(self, search: Search, dialect: Dialect, arguments: Arguments, pairing: Pairing) -> Fault | None:
         pattern, last = search.pattern, max(pairing.members)
         tensors = [it for it in arguments.inputs if isinstance(it, fx.Node)]
-        if not isinstance(placement := place(pattern, self.graph, pairing, tensors), Placement):
+        if not isinstance(site := place(pattern, self.graph, pairing, tensors), Site):
             twins = search.with_twins(pairing)
-            if twins is pairing or not isinstance(other := place(pattern, self.graph, twins, tensors), Placement):
-                return placement
-            pairing, placement = twins, other
+            if twins is pairing or not isinstance(other := place(pattern, self.graph, twins, tensors), Site):
+                return site
+            pairing, site = twins, other
         if self.recipe.when is not None and not self.recipe.when(*arguments.seen):
             return last, "ends a match that `when` refused"
         if isinstance(replacement := self._replacement(pattern, dialect, arguments), str):
             return last, f"ends a match, but the replacement {replacement}"
         for number in pairing.floats:
             float(number)  # which guards on its value
-        build = NodeBuilder(placement.members[-1].next, last, self.mode)
+        build = NodeBuilder(site.members[-1].next, last, self.mode)
         results = insert(build, replacement, list(map(build.size, arguments.inputs)))
-        commit(self.graph, placement, build, results, placement.members[-1].next)
+        commit(self.graph, site, build, results, site.members[-1].next)
         self.matches += 1
         return None
 

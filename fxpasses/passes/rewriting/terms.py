@@ -36,7 +36,7 @@ class Sight(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class Use:
     node: fx.Node
     seen: Any  # the fake value that the op gets, which a wrapped write takes as a view of the node's
 
@@ -48,11 +48,11 @@ class Operand:
 @dataclass(frozen=True)
 class Term:
     kind: str
-    arguments: Mapping[Any, Any]  # nests of Operands and literals
+    arguments: Mapping[Any, Any]  # nests of Uses and literals
 
     @property
-    def operands(self) -> list[Operand]:
-        return [leaf for leaf in leaves(dict(self.arguments)) if isinstance(leaf, Operand)]
+    def operands(self) -> list[Use]:
+        return [leaf for leaf in leaves(dict(self.arguments)) if isinstance(leaf, Use)]
 
 
 def term_of(node: fx.Node) -> Term:
@@ -80,7 +80,7 @@ def _operand(argument: Any) -> Any:
     """A size is its value, however it was computed."""
     if not isinstance(argument, fx.Node):
         return argument
-    return value(argument) if _holds_a_number(argument) else Operand(argument, value(argument))
+    return value(argument) if _holds_a_number(argument) else Use(argument, value(argument))
 
 
 def _written_views(node: Any) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def _written_views(node: Any) -> dict[str, Any]:
     def operand(prefix: str, view: Any) -> Any:
         if isinstance(view, list):
             return [operand(f"{prefix}_{i}", item) for i, item in enumerate(view)]
-        return None if view is None else Operand(bases[node.kwargs[f"{prefix}_base_index"]], view)
+        return None if view is None else Use(bases[node.kwargs[f"{prefix}_base_index"]], view)
 
     return {name: operand(f"_{name}", seen[name]) for name in get_mutable_args(op)[0]}
 
@@ -195,7 +195,7 @@ def only_checks(node: fx.Node) -> bool:
 
 def rearrangements(seen: Any, chain: list[fx.Node]) -> list[list[Any]]:
     """How the elements that an op sees were picked from the source's, as numbers. A reshape adds none."""
-    found, bottom, has_moved = [], seen, not isinstance(seen, Tensor) or Operand(chain[0], seen).is_a_view
+    found, bottom, has_moved = [], seen, not isinstance(seen, Tensor) or Use(chain[0], seen).is_a_view
     for node, source in zip(chain, [*chain[1:], None], strict=True):
         top = value(node)
         if source is not None and storages(top) <= storages(value(source)):
