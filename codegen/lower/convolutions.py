@@ -1,17 +1,19 @@
-"""Convolutions. The library computes all but the pointwise ones, and their bias is left to whatever reads them."""
+"""Convolutions. The library computes those whose windows overlap, and their bias is left to whatever reads them."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from fxpasses.codegen.ir.index import coordinates, dense_order
-from fxpasses.codegen.ir.sizes import product
+from fxpasses.codegen.ir.buffers import WIDEST_ACCESS
+from fxpasses.codegen.ir.index import Index, coordinates, dense_order, dense_strides
+from fxpasses.codegen.ir.sizes import hint, product
 from fxpasses.codegen.ir.steps import Call, View
-from fxpasses.codegen.ir.values import HALVES, cast, wide
+from fxpasses.codegen.ir.values import HALVES, Value, cast, wide
 from fxpasses.codegen.lower.builder import Builder
 from fxpasses.codegen.lower.products import matrix_product
 from fxpasses.codegen.lower.rules import aten, rule
+from fxpasses.ops.facts import per_dimension
 
 
 def _pixels(image: View) -> View | None:
@@ -24,18 +26,54 @@ def _pixels(image: View) -> View | None:
     return replace(image, sizes=(product((image.sizes[0], *image.sizes[2:])), channels), strides=(channels, 1))
 
 
+def _patches(builder: Builder, x: View, weight: View, out: View) -> tuple[View, View] | None:
+    """The image with one row a patch, and the weight as a matrix. A row runs as the weight does through memory."""
+    order = sorted(range(1, len(weight.sizes)), key=lambda dim: -hint(weight.strides[dim]))
+    sizes = [weight.sizes[dim] for dim in order]
+    if any(size != 1 and weight.strides[dim] != step for dim, size, step in zip(order, sizes, dense_strides(sizes))):
+        return None
+    places, length = (out.sizes[0], *out.sizes[2:]), product(sizes)
+
+    def element(at: list[Index]) -> Value:
+        within = dict(zip(order, at[len(places) :], strict=True))
+        pixel = (at[dim - 1] * weight.sizes[dim] + within[dim] for dim in range(2, len(weight.sizes)))
+        return builder.read(x, [at[0], within[1], *pixel])
+
+    patches = builder.define(builder.allocate((*places, *sizes), x.dtype), element)
+    matrix = replace(weight, sizes=(length, weight.sizes[0]), strides=(1, weight.strides[0]))
+    return replace(patches, sizes=(product(places), length), strides=(length, 1)), matrix
+
+
 @rule(aten.convolution.default)
 def _convolution(builder: Builder, out: View, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
     """A 1x1 convolution of a channels-last image is a product, and so can take an epilogue.
 
+    So is one that cuts an image into patches. That takes a copy, and pays unless the library can read the image
+    as it lies, 16 bytes of channels at a time.
+
     float32 stays with the library, where convolutions have a TF32 setting of their own.
     """
-    stride, padding, _, transposed, _, groups = settings
-    plain = not transposed and groups == 1 and {*weight.sizes[2:], *stride} == {1} and set(padding) == {0}
-    pixels, result = _pixels(x), _pixels(out)
-    if plain and out.dtype in HALVES and pixels is not None and result is not None:
-        matrix = replace(weight, sizes=weight.sizes[1::-1], strides=weight.strides[1::-1])
-        return matrix_product(builder, "mm" if bias is None else "addmm", result, pixels, matrix, bias, 1, 1)
+    stride, padding, dilation, transposed, _, groups = settings
+    window, op = list(weight.sizes[2:]), "mm" if bias is None else "addmm"
+    are_apart = per_dimension(stride, len(window)) == window and set(padding) == {0}
+    if are_apart and not transposed and groups == 1 and out.dtype in HALVES and x.numel != 0:
+        pixels, result = _pixels(x), _pixels(out)
+        if set(window) == {1} and pixels is not None and result is not None:
+            matrix = replace(weight, sizes=weight.sizes[1::-1], strides=weight.strides[1::-1])
+            return matrix_product(builder, op, result, pixels, matrix, bias, 1, 1)
+        suits_library = pixels is not None and hint(x.sizes[1]) * x.dtype.itemsize % WIDEST_ACCESS == 0
+        if (
+            set(window) != {1}
+            and set(dilation) == {1}
+            and not suits_library
+            and (found := _patches(builder, x, weight, out))
+        ):
+            rows = result or builder.allocate((found[0].sizes[0], out.sizes[1]), out.dtype)
+            matrix_product(builder, op, rows, *found, bias, 1, 1)
+            order = (0, *range(2, len(out.sizes)), 1)
+            steps = dict(zip(order, dense_strides([out.sizes[dim] for dim in order]), strict=True))
+            image = replace(rows, sizes=out.sizes, strides=tuple(steps[dim] for dim in range(len(order))))
+            return out if result else builder.define(out, image.load)
     if bias is None or not out.dtype.is_floating_point:
         return NotImplemented
     # cuDNN takes no bias, so eager too rounds the sum and then adds it, in a kernel of its own.

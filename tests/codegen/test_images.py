@@ -113,6 +113,36 @@ def test_a_convolution_has_no_kernel_for_its_bias_and_none_for_its_result(kernel
     assert any({"aten::convolution.default", "aten::relu.default"} <= set(kernel.ops) for kernel in report.kernels)
 
 
+@pytest.mark.parametrize(
+    ("image", "window", "channels_last", "has_bias", "dynamic"),
+    [
+        ((2, 3, 16, 24), (8, 4), False, True, False),
+        ((3, 3, 17, 11), (4, 4), True, False, False),
+        ((2, 3, 14, 14), (7, 7), False, True, True),
+        ((2, 5, 33), (3,), False, False, False),
+        ((1, 3, 4, 6, 6), (2, 3, 3), False, True, False),
+    ],
+)
+def test_cutting_into_patches_is_a_product(kernel_target, image, window, channels_last, has_bias, dynamic):
+    convolve = getattr(F, f"conv{len(window)}d")
+    order = torch.channels_last if channels_last else torch.contiguous_format
+    settings = {"device": kernel_target.device, "dtype": torch.float16}
+    weight = (torch.randn(24, image[1], *window, **settings) / 8).contiguous(memory_format=order)
+    bias = torch.randn(24, **settings) if has_bias else None
+
+    def fn(x):
+        patches = convolve(x, weight, bias, window)
+        return patches, patches.flatten(2).mT + 1
+
+    def make_args(step):
+        more = step % 3 * dynamic
+        x = torch.randn(image[0] + more, *image[1:-1], image[-1] + 5 * more, **settings)
+        return [x.contiguous(memory_format=order)]
+
+    check(kernel_target.compile(fn, fullgraph=True), fn, make_args, 4, rtol=1e-2, atol=1e-2)
+    assert not any("convolution" in name for name in kernel_target.explain(fn)(*make_args(0)).library_calls)
+
+
 def saved_by(function, *args):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
