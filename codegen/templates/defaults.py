@@ -20,6 +20,7 @@ Tile = tuple[int, int]  # rows and columns of the result
 _FEW_ROWS = 32  # up to here the operands swap, so that the weights fill the matrix unit's 64 rows
 _LONG_LOAD = 350_000  # bytes that one program may load before a second kernel is the lesser cost
 _STREAMING_LOAD = 1 << 20  # bytes a program, past which the library is faster on many rows
+_SHORT_K = 384
 _SMALL_OPERANDS = 1 << 23  # bytes
 # Up to this many multiplications, a slower template costs less than a partition that is recorded for each size.
 _WORTH_A_RANGE = 1 << 32
@@ -47,6 +48,8 @@ def _fastest(p: Problem, target: Target) -> str:
     work = p.batch * p.m * p.n * p.k
     if not _uses_matrix_unit(p) or not p.aligned:
         return "tiled" if work <= 1 << 22 and p.k <= 512 else "aten"
+    if _is_short(p, target) and p.fused and not p.absorbed:
+        return "tiled"
     tile = _one_wave(p, target)
     if p.m > 64:
         # Here the library's larger tiles win, unless the product is short or there is a kernel to be saved.
@@ -72,6 +75,12 @@ def _rows_are_contiguous(p: Problem) -> bool:
 
 def _is_deep(p: Problem) -> bool:
     return p.k >= max(1024, 16 * p.batch * max(p.m, p.n))
+
+
+def _is_short(p: Problem, target: Target) -> bool:
+    """Many tiles with few steps each. Writing the result is then the cost, and an epilogue saves doing so twice."""
+    is_large = p.m > 64 and p.n >= 64 and _count(p, (64, 128), p.n) > 2 * target.processors
+    return is_large and p.k <= _SHORT_K and "k" not in p.symbolic and p.dtype.itemsize == 2
 
 
 def _count(p: Problem, tile: Tile, columns: int) -> int:
@@ -152,6 +161,9 @@ def matvec(p: Problem, target: Target) -> Candidates:
 
 
 def tiled(p: Problem, target: Target) -> Candidates:
+    if _is_short(p, target):  # several programs share a processor, so that one stores while another multiplies
+        tile = 64, power_of_two(p.n, 64, 128)
+        yield _parameters(p, target, tile, 1) | {"block_k": 32 if p.k % 64 else 64, "stages": 3, "warps": 4}
     larger = [(128, 128)] * (min(p.m, p.n) >= 128)
     for tile in dict.fromkeys([_one_wave(p, target), *_tiles(p), *larger]):
         yield _parameters(p, target, tile, 1) | {"warps": 8 if tile in larger else 4}

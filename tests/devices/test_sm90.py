@@ -130,6 +130,12 @@ def test_an_epilogue_that_saves_no_kernel_leaves_many_rows_to_the_library(build,
     assert [kernel.template for kernel in build(fn, [(128, 2048), (2048, 2048)])] == templates
 
 
+@pytest.mark.parametrize(("width", "columns", "template"), [(96, 384, "tiled"), (384, 72, "tiled"), (768, 384, None)])
+def test_a_large_product_takes_its_epilogue_if_it_is_short(build, width, columns, template):
+    (kernel,) = build(lambda x, weight: F.gelu(F.linear(x, weight)), [(20000, width), (columns, width)])
+    assert kernel.template == template and set(kernel.widths("st")) == {128}
+
+
 @pytest.mark.parametrize(
     ("rows", "width", "columns", "launches"),
     [(16, 2048, 3072, 2), (48, 2048, 3072, 2), (48, 576, 3072, 1), (16, 2048, 16384, 1), (48, 2048, 16384, 1)],
