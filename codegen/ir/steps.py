@@ -183,6 +183,7 @@ class Operand:
     bits: float  # loaded for each element, scales aside
     run: int  # the steps whose bits are 16 bytes, or 0 if a thread could load those only in small pieces
     across: bool  # neighbours in memory do not lie along K
+    shuffled: bool  # its words are out of K's order, so that the other operand is gathered to suit them
     ops: tuple[Origin, ...]
 
     @cached_property

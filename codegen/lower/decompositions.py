@@ -14,6 +14,7 @@ from fxpasses.codegen.lower import foreach, strides
 from fxpasses.codegen.lower.rules import RULES, aten, prims
 from fxpasses.compat.eager_rules import torch_decompositions
 from fxpasses.compat.operators import OpOverload
+from fxpasses.compat.symbolic_sizes import has_symbolic_sizes
 from fxpasses.ops.facts import is_view_op
 from fxpasses.ops.names import every_overload
 
@@ -76,6 +77,7 @@ def _built_in() -> dict[OpOverload, Callable[..., Any]]:
         aten._log_softmax.default: _log_softmax,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.take.default: _take,
+        aten._weight_int4pack_mm.default: _int4_product,
         aten._conj.default: _conjugate_of_a_number,
     }
 
@@ -97,6 +99,22 @@ def _multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 def _take(x: Tensor, index: Tensor) -> Tensor:
     """torch's own rewrite reads a 0-d index on the host."""
     return aten.index(x.reshape(-1), [index.reshape(-1)]).view(index.shape)
+
+
+def _int4_product(x: Tensor, words: Tensor, group: int, scales_and_zeros: Tensor) -> Any:
+    """Spells out how `_convert_weight_to_int4pack` lays a weight out on CUDA, so that it is a formula like any other.
+
+    Each thread of a warp has a run of words. Four threads share a row, and a word holds four pairs of its numbers,
+    eight apart: first the even one of each pair, and then the odd.
+    """
+    is_known = words.dim() == 4 and words.dtype == torch.int32 and x.is_cuda and torch.version.hip is None
+    if not is_known or has_symbolic_sizes(words) or not isinstance(group, int):
+        return NotImplemented
+    tiles, blocks, _, run = words.shape
+    numbers = (words.unsqueeze(-1) >> torch.arange(0, 32, 4, device=words.device, dtype=torch.int32)) & 15
+    numbers = numbers.view(tiles, blocks, 8, 4, run, 2, 4).permute(0, 2, 1, 4, 6, 3, 5).reshape(8 * tiles, -1, group)
+    scale, zero = scales_and_zeros.transpose(0, 1).unsqueeze(2).unbind(-1)
+    return x @ ((numbers.to(x.dtype) - 8) * scale + zero).flatten(1).T
 
 
 def _conjugate_of_a_number(x: Tensor | complex) -> Any:

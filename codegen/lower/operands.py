@@ -82,7 +82,10 @@ def _operand(definitions: Definitions, now: int, step: Product, name: str, is_la
         return None
 
     packed = [d for d in digits[k] if d not in main.axes and type(d.extent) is int and d.extent <= MOST_IN_A_WORD]
-    steps = [*(digit for digit in digits[k] if digit not in packed), *packed]
+    words = [digit for digit in digits[k] if digit not in packed]
+    in_memory = sorted(words, key=lambda digit: -hint(main.index.stride(digit)) if digit in main.axes else -math.inf)
+    is_shuffled = unit in words[:-1]
+    steps = [*(in_memory if is_shuffled else words), *packed]
     is_along_k = unit in steps and steps.index(unit) == len(steps) - len(packed) - 1
     in_a_row = WIDEST_ACCESS // main.dtype.itemsize
     if isinstance(unit, Axis) and is_along_k and steps != digits[k] and (count := quotient(unit.extent, in_a_row)):
@@ -98,7 +101,7 @@ def _operand(definitions: Definitions, now: int, step: Product, name: str, is_la
     is_in_words = main.dtype.itemsize >= 4 and bool(packed) and unit in digits[s]
     run = in_a_row * math.prod(digit.extent for digit in packed) if is_along_k or is_in_words else 0
     ops = tuple(op for kernel in reversed(taken) if kernel.row is None for op in kernel.ops)
-    return Operand(name, axes, back(value), order, bits, run, not is_along_k, ops)
+    return Operand(name, axes, back(value), order, bits, run, not is_along_k, is_shuffled, ops)
 
 
 def _could_pay(definitions: Definitions, kernel: Kernel, now: int) -> bool:

@@ -21,6 +21,8 @@ def _sides(p: Problem) -> tuple[int, int]:
 
 def is_worth_fusing(p: Problem) -> bool:
     """Each tile of uses computes the formula again. Past a few, storing it once for the library is quicker."""
+    if p.shuffled:  # only with so few is the other operand put in its order in registers, and not by single loads
+        return _sides(p)[1] <= FEW_USES
     if p.dtype == torch.float32 and not p.tf32:
         return _sides(p)[1] <= 64
     return _sides(p)[1] <= (128 if p.bits < 8 * p.dtype.itemsize else 64)
@@ -47,7 +49,9 @@ def _launch_rows(p: Problem) -> int:
 
 def _tile(p: Problem, target: Target) -> tuple[int, int, int]:
     own, uses = _sides(p)
-    is_tall = _unpacks_rows(p) or (_unpacks_cheaply(p) and p.batch * _launch_rows(p) > 2 * 64 * target.processors)
+    # A tall tile of shuffled words would reach the matrix unit through shared memory.
+    is_long = _unpacks_cheaply(p) and not p.shuffled and p.batch * _launch_rows(p) > 2 * 64 * target.processors
+    is_tall = _unpacks_rows(p) or is_long
     length = 256 if _unpacks_cheaply(p) and p.k % 256 == 0 else 128
     return power_of_two(own, 16, 128 if is_tall else 64), power_of_two(uses, 16, 128), length
 
@@ -92,7 +96,8 @@ def matvec(p: Problem, target: Target) -> Candidates:
     in_bytes = p.bits == 8
     block_k = min(whole, (128 if in_bytes else 64) * run)
     looped = {"block_k": block_k, "warps": max(block_k // run // 32, 1), "prefetch": 4096 if in_bytes else block_k}
-    for rows in (2, 4) if in_bytes else (4, 8, 2):
+    # More rows share the cost of gathering the other operand.
+    for rows in (2, 4) if in_bytes else (8, 4, 2) if p.shuffled else (4, 8, 2):
         if in_bytes and whole <= 256 * run and "k" not in p.symbolic:
             yield {"block_n": rows, "block_k": whole, "warps": max(whole // run // 64, 1), **common}
         yield {"block_n": rows, **looped, **common}

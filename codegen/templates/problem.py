@@ -43,6 +43,7 @@ class Problem:
     bits: float = 0  # that the formula loads for each element, scales aside
     run: int = 0  # its elements along K in 16 bytes, or 0 if a thread could load those only in small pieces
     across: bool = False  # its neighbours in memory do not lie along K
+    shuffled: bool = False  # its words are out of K's order
 
     @classmethod
     def of(
@@ -61,9 +62,8 @@ class Problem:
         if (formula := product.formula) is None:
             return problem
         layout += f" {formula.name}_bits={formula.bits:.3g}/{formula.run}{'t' * formula.across}"
-        return replace(
-            problem, layout=layout, formula=formula.name, bits=formula.bits, run=formula.run, across=formula.across
-        )
+        traits = {name: getattr(formula, name) for name in ("bits", "run", "across", "shuffled")}
+        return replace(problem, layout=layout, formula=formula.name, **traits)
 
     @property
     def has_library(self) -> bool:

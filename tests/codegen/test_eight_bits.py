@@ -169,11 +169,25 @@ def test_torchao(kernel_target, name):
         for _ in range(3):
             same(compiled(x), model(x), rtol=0, atol=0.02)
         report = kernel_target.explain(model)(x)
-    if name == "int4 in tiles":
-        assert set(report.library_calls) == {"aten::_weight_int4pack_mm.default"}
-    else:
-        assert not report.library_calls and "aten" not in templates(report)
-        assert all("bits" in p.product or p.product.startswith(("int_mm", "scaled_mm")) for p in report.products)
+    assert not report.library_calls and "aten" not in templates(report)
+    assert all("bits" in p.product or p.product.startswith(("int_mm", "scaled_mm")) for p in report.products)
+
+
+@pytest.mark.parametrize(("tiles", "group", "outputs"), [(8, 128, 512), (4, 32, 72), (2, 64, 8), (8, 256, 136)])
+def test_torchs_packed_four_bits_are_unpacked_as_its_kernel_does(cuda_target, tiles, group, outputs):
+    numbers = torch.randint(256, (outputs, 768 // 2), device="cuda", dtype=torch.uint8)
+    weight = nn.Parameter(torch.ops.aten._convert_weight_to_int4pack(numbers, tiles), requires_grad=False)
+    scales = nn.Parameter(torch.randn(768 // group, outputs, 2, device="cuda").bfloat16(), requires_grad=False)
+
+    def fn(x):
+        return torch.ops.aten._weight_int4pack_mm(x, weight, group, scales)
+
+    compiled = cuda_target.compile(fn, fullgraph=True)
+    for rows in (1, 1, 3, 3, 24, 100):
+        x = torch.randn(rows, 768, device="cuda").bfloat16()
+        assert (compiled(x) - fn(x)).float().norm() < 1e-2 * fn(x).float().norm()
+    report = cuda_target.explain(fn)(x[:1])
+    assert not report.library_calls and len(report.kernels) == 1
 
 
 def test_torchaos_nf4_trains_an_adapter(kernel_target):
