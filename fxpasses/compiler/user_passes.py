@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from fxpasses import passes
 from fxpasses.codegen.lower import decompositions
 from fxpasses.compiler.compiled import Rewritten
 from fxpasses.errors import NotStorable
+from fxpasses.frontend.named_ops import protected, restore_composites
 from fxpasses.frontend.tracing import AtenGraph
 from fxpasses.graphs import nodes
 from fxpasses.graphs.tracing import Dialect
@@ -48,11 +49,13 @@ class PassRunner:
             self.key = None
         gm, infos = graph.gm, []
         table = {op: rule for op, rule in decompositions().items() if op not in self.cuts.overloads}
-        dialect, opaque = Dialect(table, functional=True, kept=frozenset(self.cuts.overloads)), self._opaque(gm)
+        named = frozenset(self.cuts.overloads)
+        dialect, opaque = Dialect(table, True, False, named, restore_composites, is_compiled=True), self._opaque(gm)
         versions: list[Version] = [("", self._runnable(gm))] if self.verify else []
         writes = _writes(gm)
         for each in self.passes:
-            told, has_changed = run_pass(each, gm, dialect)
+            with protected(self.cuts):  # as while the graph itself was traced
+                told, has_changed = run_pass(each, gm, dialect)
             infos += told
             versions += [(each.name, self._runnable(gm))] if self.verify and has_changed else []
             passes.list_graph(each.name, gm, listings)
@@ -68,9 +71,20 @@ class PassRunner:
 
     def _runnable(self, gm: fx.GraphModule) -> fx.GraphModule:
         """A copy in which each op is called as the real call will call it."""
-        own = fx.GraphModule(gm, copy.deepcopy(gm.graph))
-        passes.run_passes(passes.UNWRAPPING, own, self.cuts)
+        passes.run_passes(passes.UNWRAPPING, own := _snapshot(gm), self.cuts)
         return own
+
+
+def _snapshot(gm: fx.GraphModule) -> fx.GraphModule:
+    """With bodies and constants of its own, which a later pass may edit."""
+
+    def copied(held: Any) -> Any:
+        return (
+            _snapshot(held) if isinstance(held, fx.GraphModule) else held.clone() if isinstance(held, Tensor) else held
+        )
+
+    attributes = {node.target: copied(nodes.attribute(node)) for node in gm.graph.find_nodes(op="get_attr")}
+    return fx.GraphModule(attributes, copy.deepcopy(gm.graph))
 
 
 def _writes(gm: fx.GraphModule) -> list[Any]:

@@ -55,7 +55,7 @@ def layout_of(fake: Any) -> Hashable:
     """Equal for values that an op cannot tell apart while tracing. Comparing them adds no guard."""
     if isinstance(fake, Tensor):
         numbers = (*fake.shape, *fake.stride(), fake.storage_offset()) if not fake.is_sparse else fake.shape
-        return fake.dtype, fake.device, tuple(map(layout_of, numbers))
+        return fake.dtype, fake.device, fake.is_conj(), fake.is_neg(), tuple(map(layout_of, numbers))
     if isinstance(fake, list | tuple):
         return tuple(map(layout_of, fake))
     # Python holds 1, 1.0 and True equal, but ops do not.

@@ -136,6 +136,11 @@ def is_view(node: fx.Node) -> bool:
     return is_view_op(node.target) or node.target is operator.getitem
 
 
+def is_by_strides(node: fx.Node) -> bool:
+    """Whether what it shows depends on how its argument lies in memory, and may lie beside that."""
+    return isinstance(node.target, OpOverload) and "as_strided" in op_facts(node.target).name
+
+
 def written_by(node: fx.Node) -> list[fx.Node]:
     """The arguments that the node writes in place."""
     found: list[fx.Node] = []

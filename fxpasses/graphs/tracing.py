@@ -27,6 +27,9 @@ class Dialect:
     functional: bool = False  # writes are wrapped, or have become new tensors
     whole_composites: bool = False  # as torch.export leaves `linear`
     kept: frozenset[Any] = frozenset()  # composite ops that were not inlined all the same
+    finish: Callable[[fx.GraphModule], None] | None = None  # puts those back in a new trace
+    # Under torch.compile, guards are checked on every call, and gradients have been worked out already.
+    is_compiled: bool = False
 
     def trace(
         self, function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTensorMode, adds_guards: bool = True
@@ -35,6 +38,8 @@ class Dialect:
         own = [run_fake(aten.detach.default, (x,), {}) if isinstance(x, Tensor) else x for x in fakes]
         settings = self.decompositions, self.functional, self.whole_composites, adds_guards
         gm = traced_in(mode, lambda *args: function(*args), own, *settings)
+        if self.finish:
+            self.finish(gm)
         gm.graph.eliminate_dead_code()
         return gm
 

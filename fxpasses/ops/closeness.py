@@ -10,6 +10,7 @@ from torch import Tensor
 
 # Relative to the largest element. Sums in another order differ by rounding, which grows along a graph.
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 2e-3}
+_LEAST_MASK = 1e4
 
 
 def tolerance_for(dtypes: Set[torch.dtype]) -> float:
@@ -20,8 +21,14 @@ def tolerance_for(dtypes: Set[torch.dtype]) -> float:
 def difference(ours: Tensor, theirs: Tensor, tolerance: float) -> str | None:
     if ours.is_floating_point() or ours.is_complex():
         ours, theirs = (x if x.is_complex() else x.double() for x in (ours, theirs))
-        largest = theirs.abs().nan_to_num(0, 0, 0).max().item() if theirs.numel() else 0
-        same = torch.isclose(ours, theirs, rtol=0, atol=tolerance * largest + math.ulp(0), equal_nan=True)
+        sizes = theirs.abs().nan_to_num(0, 0, 0)
+        largest = sizes.max().item() if theirs.numel() else 0
+        # A mask's stand-in for minus infinity would let any other element pass.
+        is_mask = (theirs.real <= -_LEAST_MASK) & (sizes >= 0.99 * largest)
+        if is_mask.sum() > 1:
+            sizes = sizes.where(is_mask, sizes.where(~is_mask, 0).max())
+        bound = tolerance * (sizes if is_mask.sum() > 1 else largest) + math.ulp(0)
+        same = torch.isclose(ours, theirs, rtol=0, atol=0, equal_nan=True) | ((ours - theirs).abs() <= bound)
     else:
         same = ours == theirs
     if same.all():

@@ -100,6 +100,94 @@ def test_a_product_of_any_rank_keeps_its_view(how):
     assert applied(rule, lambda x, w: (x @ w).relu(), torch.randn(8, 8), torch.randn(8, 8), how=how)[0] == 0
 
 
+def test_each_of_several_places_is_judged_by_its_own_views(either):
+    def model(a, b, c):
+        return a @ a.t(), b @ b, c @ c.t(), a.cfloat() @ a.cfloat().t().conj()
+
+    rule = rewrite(lambda x: x @ x.t(), lambda x: (x[:, None] * x).sum(-1), (X,))
+    assert applied(rule, model, *(torch.randn(4, 4) for _ in range(3)), how=either)[0] == 2
+
+
+def test_results_that_are_alike_come_from_the_same_layer(either):
+    def turn(q, k, angle):
+        return (q * angle).sin(), (k * angle).sin()
+
+    def model(q, k, angle):
+        for _ in range(3):
+            q, k = (x + 1 for x in turn(q, k, angle.bfloat16()))
+        return q, k
+
+    rule = rewrite(
+        turn, lambda q, k, angle: ((angle * q).sin(), (angle * k).sin()), (X, X, W), lambda q, k, _: len(q) == 4
+    )
+    assert applied(
+        rule, model, torch.randn(4, 8).bfloat16(), torch.randn(2, 8).bfloat16(), torch.randn(8), how=either
+    ) == (3, [])
+
+
+def test_results_that_nobody_takes_do_not_count(how):
+    values = rewrite(lambda x: x.sort()[0], lambda x: -(-x).sort(descending=True)[0], (X,))
+    both = rewrite(lambda x: tuple(x.topk(2)), lambda x: tuple(x.neg().neg().topk(2)), (X,))
+    assert applied(values, lambda x: x.sort()[0] + 1, torch.randn(3, 5), how=how) == (1, [])
+    assert applied(values, lambda x: x.sort()[1], torch.randn(3, 5), how=how)[0] == 0
+    assert applied(both, lambda x: x.topk(2)[0] + 1, torch.randn(3, 5), how=how) == (1, [])
+
+
+def test_what_is_assumed_of_a_size_is_guarded_or_else_not_assumed():
+    rule = rewrite(lambda x: x.sum(-1) / float(x.shape[-1]), lambda x: x.mean(-1), (X,))
+    compiled = torch.compile(lambda x: x.sum(-1) / 5.0, backend="fxpasses", options={"passes": [rule]}, dynamic=True)
+    for width in (5, 9):
+        same(compiled(x := torch.randn(3, width)), x.sum(-1) / 5)
+    few = rewrite(torch.sin, lambda x: -(-x).sin(), (X,), when=lambda x: x.shape[0] <= 8)
+    matches, (reason,) = applied(few, lambda x: x.sin(), torch.randn(3), how="symbolic")
+    assert matches == 0 and "which nothing would check" in reason
+
+
+def test_a_graph_that_may_yet_be_differentiated_keeps_its_detach():
+    rule = rewrite(lambda x: x + (x.round() - x), torch.round, (X,))
+    assert applied(rule, lambda x: x + (x.round() - x).detach(), torch.randn(3), how="export")[0] == 0
+
+
+def test_a_number_may_be_rounded_on_its_way_and_a_named_op_stays_a_cut():
+    name, attend = "aten::scaled_dot_product_attention", nn.functional.scaled_dot_product_attention
+    rules = [
+        rewrite(lambda x, w, eps: nn.functional.rms_norm(x, w.shape, w, eps), norm, (X, W, 1e-5)),
+        rewrite(lambda q: (q @ q.mT).softmax(-1) @ q, lambda q: attend(q, q, q, scale=1), (torch.empty(2, 2, 4, 8),)),
+    ]
+
+    def model(x, w):
+        q = nn.functional.rms_norm(x, w.shape, w, 1e-3)
+        return ((q @ q.mT).softmax(-1) @ q).sin()
+
+    (graph,) = fxpasses.explain(model, options={"passes": rules, "split_ops": [name]})(
+        torch.randn(2, 2, 4, 8), W
+    ).graphs
+    assert [it.matches for it in graph.passes] == [1, 1]
+    assert [it.nodes[0].op for it in graph.plan.partitions if it.is_cut] == [f"{name}.default"]
+
+
+def test_a_write_may_be_left_out_only_if_nobody_reads_it(either):
+    def pattern(x):
+        bump(x)
+        return x.sin()
+
+    rule, x = rewrite(pattern, lambda x: (x + 1).sin(), (X,)), torch.randn(3)
+    assert applied(rule, lambda x: pattern(x * 2), x, how=either) == (1, [])
+    assert applied(rule, lambda x: pattern(y := x * 2) + y, x, how=either)[0] == 0
+    assert applied(rule, pattern, x, how=either)[0] == 0
+
+
+def test_a_replacement_may_write_to_a_part_with_atens_ops():
+    def model(x):
+        bump(keys := (both := x * 2).split(4, 1)[1].view(-1, 2, 2))
+        return both, keys + 1
+
+    def replacement(x):
+        x.add_(1)
+
+    assert applied(rewrite(bump, replacement, (X,)), model, torch.randn(3, 8)) == (1, [])
+
+
 def test_other_views_and_other_literals_do_not_match(either):
     rule = rewrite(lambda x: x[:, :4].sin() * 2 + x[:, 4:], lambda x: x[:, 4:].add(x[:, :4].sin(), alpha=2), (X,))
     x = torch.randn(3, 8)
@@ -178,7 +266,7 @@ def test_one_other_op_is_a_near_miss(model, reasons):
 
 def test_when_sees_the_match(either):
     rule = rewrite(rms_norm, norm, (X, W, 1e-5), when=lambda x, w, eps: x.shape[-1] % 4 == 0 and eps < 1)
-    for width, eps, expected in [(8, 0.5, (1, [])), (6, 0.5, (0, ["ends a match that `when` refused"]))]:
+    for width, eps, expected in [(8, 0.5, (1, [])), (6, 0.5, (0, ["ends a match, but `when` refused it"]))]:
         x, w = torch.randn(2, width), torch.randn(width)
         assert applied(rule, lambda x, w: rms_norm(x, w, eps), x, w, how=either) == expected  # noqa: B023
 

@@ -37,6 +37,7 @@ def rules():
     return [
         rewrite(lambda x, y: x.sin() * y - x, lambda x, y: -(x + y * (-x).sin()), (X, X)),
         rewrite(shifted, shifted_in_place, (X, X, 0.5)),
+        rewrite(lambda x, y: (x.t() + y).tanh(), lambda x, y: (x + y.t()).tanh().t(), (X, X)),
         rewrite(twice, bump_twice, (X,)),
         rewrite(filled, lambda x, y: x + x - y, (X, X)),
         rewrite(lambda x: x.neg().neg(), lambda x: x, (X,)),
@@ -63,6 +64,7 @@ def strand(draw, pick):
             ],
             [lambda v, own: v[a].neg(), lambda v, own: same(own[0]).neg()],
             [lambda v, own: v[a].mul_(2), lambda v, own: v[b].cos(), lambda v, own: v[a].sub_(own[1])],
+            [lambda v, own: same(v[a].t()) + v[b], lambda v, own: own[0].tanh()],
             [lambda v, own: v[a].t()],
             [lambda v, own: v[a][b % 4].add_(1)],
             [lambda v, own: v[a].copy_(v[b].tanh())],

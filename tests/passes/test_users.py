@@ -143,6 +143,24 @@ def test_results_keep_their_strides_and_memory_of_their_own(target):
     assert first.data_ptr() != x.data_ptr() and second.stride() == x.t().stride()
 
 
+def test_later_ops_are_spared_what_a_pass_does_to_strides_and_memory():
+    def edit(gm):
+        for node in calls_of(gm.graph):
+            node.target, node.kwargs = aten.clone.default, {"memory_format": torch.contiguous_format}
+        for node in calls_of(gm.graph, aten.mul.Tensor):
+            node.replace_all_uses_with(node.args[0])
+
+    def step(x, state, first=torch.sin):
+        bump((y := first(x.t()))[1])
+        old = state * 1
+        state.add_(1)
+        return y.t().view(-1), old
+
+    x = torch.randn(3, 4)
+    compiled = torch.compile(step, backend="fxpasses", options={"passes": [edit]})
+    same(compiled(x, torch.zeros(2)), step(x, torch.zeros(2), torch.clone))
+
+
 def raises(gm):
     raise KeyError("sin")
 
@@ -204,6 +222,23 @@ def test_verify_names_the_pass_that_changes_results_and_runs_no_op_again(target)
             target.compile(step, options={"passes": passes, "verify": True})(x, weight, cache)
 
 
+def edits_a_constant(gm):
+    for node in gm.graph.find_nodes(op="get_attr"):
+        getattr(gm, node.target).add_(1)
+
+
+@pytest.mark.parametrize(
+    ("each", "function"),
+    [
+        (retarget, lambda x: x.sin().masked_fill(x < 1, -1e9)),
+        (edits_a_constant, lambda x: x[:2] * torch.tensor([1.0, 2])),
+    ],
+)
+def test_verify_is_misled_by_no_mask_and_no_constant(each, function):
+    with pytest.raises(VerificationError, match=each.__name__):
+        torch.compile(function, backend="fxpasses", options={"passes": [each], "verify": True})(torch.arange(-2.0, 4))
+
+
 def test_verify_sees_a_write_that_a_pass_has_changed():
     options = {"passes": [retarget], "verify": True}
     with pytest.raises(VerificationError, match="in its input 0"):
@@ -212,7 +247,7 @@ def test_verify_sees_a_write_that_a_pass_has_changed():
 
 SOURCE = """
 from dataclasses import dataclass, field
-import functools, torch
+import enum, functools, torch
 import settings_of_a_pass
 FACTOR, TABLE = 2, {"ops": {torch.ops.aten.sin.default}}
 
@@ -223,6 +258,11 @@ class Helper:
     def apply(self, node):
         return self.bias + 4
 
+class Mode(enum.Enum):
+    FAST = "fast"
+    def factor(self):
+        return -12
+
 @functools.cache
 def cached():
     return 5
@@ -230,10 +270,13 @@ def cached():
 def make(captured, tensor):
     @torch.no_grad()
     def run(gm, default=6, *, keyword=7):
-        return [FACTOR, TABLE, HELPER.apply(gm), cached(), captured, tensor, settings_of_a_pass.LIMIT, lambda: 8]
+        from settings_of_a_pass import LIMIT
+        held = [FACTOR, TABLE, HELPER.apply(gm), cached(), captured, tensor, MODE, torch.finfo(torch.half)]
+        return [held, LIMIT, settings_of_a_pass.LAZY, lambda: 8]
     return run
 
 HELPER, settings_of_a_pass.LIMIT = Helper(), 11
+MODE, settings_of_a_pass.__getattr__ = Mode.FAST, lambda name: (name, 13)
 PASS = make(9, torch.tensor([10.0]))
 """
 
@@ -248,7 +291,10 @@ def test_the_key_covers_all_that_a_pass_can_reach(monkeypatch):
         exec(source, names := {"__name__": __name__})
         return key_of(names["PASS"])
 
-    edits = [(old, f"{old}1") for old in ("= 2", "3.0", "+ 4", "return 5", "=6", "=7", ": 8", "(9", "10.0", ", 11")]
+    edits = [
+        (old, f"{old}1")
+        for old in ("= 2", "3.0", "+ 4", "return 5", "=6", "=7", ": 8", "(9", "10.0", ", 11", "-12", ", 13")
+    ]
     edits += [("aten.sin", "aten.cos"), ("bias + ", "bias - ")]
     keys = {key(SOURCE.replace(old, new)) for old, new in edits}
     assert len(keys | {key(SOURCE)}) == len(edits) + 1
@@ -268,8 +314,11 @@ class Holding:
 @pytest.mark.parametrize(
     ("each", "reason"),
     [
-        (lambda gm: os.environ.get("MODE"), "uses the module os"),
+        (lambda gm: os.environ.get("MODE"), "uses os._Environ"),
         (lambda gm: open("mode.txt"), "calls open"),
+        (lambda gm: hasattr(pytest, "mode"), "passes the module pytest around"),
+        (lambda gm: torch.load("scales.pt"), "calls torch.serialization.load"),
+        (lambda gm: Holding.__subclasses__(), "uses __subclasses__"),
         (Holding(io.StringIO()), "uses _io.StringIO"),
         (Holding(it for it in ()), "holds a generator"),
         (Inductors(None), r"has a uuid\(\) that gives None"),

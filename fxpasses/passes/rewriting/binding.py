@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxpasses.compat.eager_rules import is_contiguous_or_false
 from fxpasses.compat.fake_tensors import FakeTensorMode
 from fxpasses.graphs import nodes
 from fxpasses.graphs.metadata import layout_of
@@ -36,6 +37,9 @@ class Arguments:
                 self.inputs += [source] * (self.places[i] == len(self.inputs))
         self.fakes = [value(it) if isinstance(it, fx.Node) else it for it in self.inputs]
         self.seen = [it.seen if isinstance(it, Use) else it for it in given]
+        self.views = {
+            i: _taking(it.seen, value(it.node)) for i, it in enumerate(given) if isinstance(it, Use) and it.is_a_view
+        }
         self.key = layout_of([self.fakes, self.seen, list(self.places.values())])
 
     def trace(
@@ -63,14 +67,23 @@ class Arguments:
         if i not in self.places:
             return it
         base = inputs[self.places[i]]
-        if not (isinstance(it, Use) and it.is_a_view):
-            return base
-        seen, whole = it.seen, value(it.node)
-        if equal([seen.numel()], [whole.numel()]) and is_contiguous_or_false(seen) and is_contiguous_or_false(whole):
-            return base.view(seen.shape)
-        start = seen.storage_offset() - whole.storage_offset()  # nothing guards where the base itself starts
-        end = start + extent(seen.shape, seen.stride())
-        return base.as_strided([end], [1])[start:end].as_strided(seen.shape, seen.stride())
+        return self.views[i](base) if i in self.views else base
+
+
+def _taking(seen: Tensor, whole: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function that takes this view again. Functionalization refuses most writes through `as_strided`."""
+    start = seen.storage_offset() - whole.storage_offset()  # nothing guards where the base itself starts
+    for dim, (size, step) in enumerate(zip(whole.shape, whole.stride(), strict=True)):
+        others = math.prod(n for d, n in enumerate(whole.shape) if d != dim)
+        if equal([0], [step * others]) or not equal([start % step, seen.numel() % others], [0, 0]):
+            continue
+        part = dim, start // step, seen.numel() // others
+        if statically_known_true(part[1] + part[2] <= size):
+            narrowed = nodes.run_fake(Tensor.narrow, (whole, *part), {})
+            if nodes.same_elements(nodes.run_fake(Tensor.reshape, (narrowed, seen.shape), {}), seen):
+                return lambda base: base.narrow(*part).view(seen.shape)
+    end = start + extent(seen.shape, seen.stride())
+    return lambda base: base.as_strided([end], [1])[start:end].as_strided(seen.shape, seen.stride())
 
 
 def written_inputs(gm: fx.GraphModule) -> set[int]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import heapq
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import islice, pairwise, product
 from typing import Any
 
 import torch
@@ -62,9 +63,15 @@ def _tensors(placeholder: fx.Node, example: Tensor, pairing: Pairing) -> list[Ch
         steps = [operand] * operand.is_a_view + [Use(node, value(node)) for node in theirs]
         for depth, it in enumerate(steps):
             if isinstance(it.seen, Tensor):
-                unlike = 2 * abs(it.seen.dim() - example.dim()) + 2 * (it.seen.dtype != example.dtype)
+                casts = _casts([step.node for step in steps[: depth + 1]]) - _casts(ours)
+                unlike = 2 * abs(it.seen.dim() - example.dim()) + 2 * abs(casts) + (it.seen.dtype != example.dtype)
                 found.setdefault(_identity(it), (abs(depth + 1 - len(ours)) + unlike, it))
     return sorted(found.values(), key=lambda choice: choice[0])
+
+
+def _casts(chain: Sequence[fx.Node]) -> int:
+    dtypes = [x.dtype for x in value(list(chain)) if isinstance(x, Tensor)]
+    return sum(first != second for first, second in pairwise(dtypes))
 
 
 def _numbers(pattern: Pattern, graph: Terms, example: Any, pairing: Pairing) -> list[Choice]:
@@ -82,7 +89,7 @@ def _beside(example: Any, ours: Term, theirs: Term) -> Iterator[Any]:
         second = theirs.arguments.get(name)
         are_lists = isinstance(first, list | tuple) and isinstance(second, list | tuple)
         for a, b in zip(first[::-1], second[::-1]) if are_lists else [(first, second)]:  # type: ignore[index]
-            if is_wildcard(a) and a == example:
+            if is_wildcard(a) and a in (example, array("f", [example])[0]):  # some ops round it to float32
                 b = varying_float(b.node) if isinstance(b, Use) else b
                 if is_wildcard(b) or (is_symbolic(b) and not has_unbacked_symbols(b)):
                     yield float_hint(b) if isinstance(b, torch.SymFloat) else b

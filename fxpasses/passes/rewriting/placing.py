@@ -18,13 +18,14 @@ from fxpasses.compat.higher_order_ops import effect_of
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload
 from fxpasses.graphs import nodes
 from fxpasses.graphs.editing import NodeBuilder, refresh_alias
-from fxpasses.graphs.nodes import storages, value
+from fxpasses.graphs.nodes import is_by_strides, storages, value
 from fxpasses.graphs.tracing import laid_out_as
 from fxpasses.ops.facts import OpCall, is_builtin, op_facts
 from fxpasses.ops.tables import COPIES
 from fxpasses.passes.rewriting.binding import results_of
 from fxpasses.passes.rewriting.search import Fault, Pairing, Pattern
 from fxpasses.passes.rewriting.terms import (
+    Sight,
     Terms,
     aliased_argument,
     is_number,
@@ -43,7 +44,7 @@ class Site:
     members: list[fx.Node]  # in the graph's order
     exits: Mapping[fx.Node, int]  # the nodes that others may use, each with the pattern's result that it is
     moved: list[fx.Node]
-    sizes: list[fx.Node]  # that are read from values which will be gone
+    sizes: list[fx.Node]  # that are read from values which will be gone, and the like that nobody uses
 
 
 def place(pattern: Pattern, graph: Terms, pairing: Pairing, inputs: Sequence[fx.Node]) -> Site | Fault:
@@ -61,7 +62,7 @@ def place(pattern: Pattern, graph: Terms, pairing: Pairing, inputs: Sequence[fx.
         if node in inputs:
             yield chain[-1], "is used elsewhere, as an argument of the pattern itself"
         for user in node.users:
-            if is_number(user) or only_checks(user):
+            if is_number(user) or only_checks(user) or _is_unwanted(user, pairing):
                 sizes.append(user)
             elif graph.is_real(user, pattern.sight) or user.op == "output":
                 if user not in pairing.members:
@@ -78,11 +79,27 @@ def place(pattern: Pattern, graph: Terms, pairing: Pairing, inputs: Sequence[fx.
     return moved if isinstance(moved, tuple) else Site(members, exits, moved, sizes)
 
 
+def _is_unwanted(node: fx.Node, pairing: Pairing) -> bool:
+    """Tracing leaves a node for each result of an op, whether or not anyone takes it."""
+    return node.target is operator.getitem and not node.users and node not in pairing.members
+
+
 def _is_read_by_strides(node: fx.Node) -> bool:
-    """Then a view may show what lies beside it."""
-    return any(
-        "as_strided" in str(it.target) or (aliased_argument(it) and _is_read_by_strides(it)) for it in node.users
-    )
+    return any(is_by_strides(it) or (aliased_argument(it) and _is_read_by_strides(it)) for it in node.users)
+
+
+def is_needed_afterwards(graph: Terms, site: Site, node: fx.Node) -> bool:
+    """Whether anyone could see what the match leaves in this tensor's memory."""
+
+    def is_seen(it: fx.Node) -> bool:
+        others = (user for user in it.users if user not in site.members)
+        passing = [user for user in it.users if graph.behind(user, Sight.VIEWS) is it]
+        reading = (user for user in others if user.op == "output" or graph.is_real(user, Sight.VIEWS))
+        return any(user > site.members[0] for user in reading) or any(map(is_seen, passing))
+
+    source = graph.chain(node, Sight.VIEWS)[-1]
+    is_own = source in site.members or is_builtin(source.target)  # and not an input, or memory that an op may keep
+    return not is_own or is_seen(source)
 
 
 def _disorder(graph: Terms, pairing: Pairing, exits: Mapping[fx.Node, int], inputs: Sequence[fx.Node]) -> Fault | None:

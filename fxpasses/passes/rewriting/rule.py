@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.fx.passes.infra.pass_base import PassResult
 
 from fxpasses.codegen.lower import decompositions
 from fxpasses.compat.fake_tensors import FakeTensorMode, real_tensors
-from fxpasses.compat.pattern_tracing import core_aten_decompositions, faking_constants
+from fxpasses.compat.pattern_tracing import core_aten_decompositions, faking_constants, inductors_decompositions
 from fxpasses.compat.probing import private_apis_for
 from fxpasses.compat.symbolic_sizes import new_fake_mode
 from fxpasses.diagnostics.records import NearMiss, PassInfo
@@ -105,6 +106,8 @@ class Rewrite(Keyed):
         calls = gm.graph.nodes
         if DIALECT in gm.meta:
             dialects = [gm.meta[DIALECT]]
+        elif is_functional and (table := inductors_decompositions()):
+            dialects = [Dialect(table, functional=True, is_compiled=True)]
         else:
             ways = [False] * (not is_functional and not any(it.target in nodes.FUNCTIONALIZED for it in calls))
             writes = (it for it in calls if nodes.written_by(it) and it.target is not aten.copy_.default)
@@ -129,9 +132,7 @@ class Rewrite(Keyed):
         mode, graph, given = new_fake_mode(), fx.Graph(), []
         for it, device in zip(self.recipe.examples, self.devices, strict=True):
             if device is not None:
-                fake = nodes.run_fake(
-                    aten.empty_strided.default, (it.shape, it.stride()), {"dtype": it.dtype, "device": device}, mode
-                )
+                fake = _fake_like(it, device, mode)
                 (node := graph.placeholder("x")).meta["val"] = fake
                 it = Use(node, fake)
             given.append(it)
@@ -171,6 +172,10 @@ class Rewrite(Keyed):
             )
 
 
+def _fake_like(x: Tensor, device: torch.device, mode: FakeTensorMode) -> Tensor:
+    return nodes.run_fake(aten.empty_strided.default, (x.shape, x.stride()), {"dtype": x.dtype, "device": device}, mode)
+
+
 @cache
 def _core() -> dict[Any, Any]:
     return dict(core_aten_decompositions())
@@ -194,6 +199,5 @@ def _settled_mode(gm: fx.GraphModule) -> FakeTensorMode:
             if node.op in ("get_attr", "call_function"):
                 recompute(node, mode)
             elif isinstance(x := value(node), Tensor) and getattr(x, "fake_mode", None) is not mode:
-                kind = {"dtype": x.dtype, "device": x.device}
-                node.meta["val"] = nodes.run_fake(aten.empty_strided.default, (x.shape, x.stride()), kind, mode)
+                node.meta["val"] = _fake_like(x, x.device, mode)
     return mode

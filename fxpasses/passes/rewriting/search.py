@@ -17,9 +17,10 @@ from torch import Tensor, fx
 
 from fxpasses.compat.fake_tensors import real_tensors
 from fxpasses.compat.symbolic_sizes import float_hint, is_symbolic
-from fxpasses.graphs.nodes import aten, attribute, equal, same_strides, value
+from fxpasses.graphs.nodes import aten, attribute, equal, is_by_strides, same_strides, value
 from fxpasses.ops.tables import COMMUTATIVE
 from fxpasses.passes.rewriting.terms import (
+    ITEM,
     Sight,
     Term,
     Terms,
@@ -41,7 +42,10 @@ class Pattern(Terms):
         self.gm, self.inputs = gm, list(gm.graph.find_nodes(op="placeholder"))
         # One that only copies or casts has nothing else to be known by.
         self.sight = next((it for it in map(Sight, range(sight, -1, -1)) if self._real(it)), sight)
-        self.real = self._real(self.sight)
+        real = self._real(self.sight)
+        # The graph need not use every result of an op that has several.
+        self.items = [it for it in real if self[it].kind == ITEM and not any(self.readers(it, self.sight))]
+        self.real = [node for node in real if node not in self.items]
         read = {self.chain(it.node, self.sight)[-1] for node in self.real for it in self[node].operands}
         self.roots = [node for node in reversed(self.real) if node not in read]
 
@@ -67,18 +71,23 @@ class _Mismatch(Exception):
 
 
 class Search:
-    """With `inputs` it is exact. A `tolerant` one gives pairings that have one fault as well."""
+    """With `inputs` it is exact. A `tolerant` one gives pairings that have one fault as well.
+
+    `eligible` has the nodes that may be matched, with their positions.
+    """
 
     def __init__(
         self,
         pattern: Pattern,
         graph: Terms,
-        eligible: set[fx.Node],
+        eligible: Mapping[fx.Node, int],
         inputs: Mapping[fx.Node, fx.Node] | None = None,
         tolerant: bool = False,
+        keeps_gradients: bool = False,
     ) -> None:
         self.pattern, self.graph, self.eligible, self.inputs = pattern, graph, eligible, inputs
         self.tolerant, self.sight, self.steps = tolerant, pattern.sight, 0
+        self.keeps_gradients = keeps_gradients
         self.furthest: tuple[int, Fault] | None = None  # the fault that came after the most pairs
 
     def starting_at(self, node: fx.Node) -> Iterator[Pairing]:
@@ -100,14 +109,28 @@ class Search:
             for reader in [reader for node in paired for reader in self.graph.readers(node, self.sight)]:
                 self.steps = 0
                 pairing = next(self._solve([(ours, reader)], pairing), pairing)
-        return pairing
+        return self._with_items(pairing)
+
+    def _with_items(self, pairing: Pairing) -> Pairing:
+        pattern, graph = self.pattern, self.graph
+        items = {
+            (item, user): None
+            for item in pattern.items
+            for ours, theirs in pairing.pairs
+            for user in theirs.users
+            if item.args[0] is ours and graph[user].arguments.get("index") == pattern[item].arguments["index"]
+        }
+        return pairing if items.keys() <= pairing.pairs.keys() else replace(pairing, pairs={**pairing.pairs, **items})
 
     def _roots(self, roots: Sequence[fx.Node], pairing: Pairing) -> Iterator[Pairing]:
         if not roots:
-            yield pairing
+            yield pairing if self.inputs is None else self._with_items(pairing)
             return
-        sources = [*pairing.members, *(chain[-1] for _, _, chain in pairing.operands)]
-        for node in self._after(sources, roots[0]):
+        sources = [*(members := pairing.members), *(chain[-1] for _, _, chain in pairing.operands)]
+        # An input may serve every layer. The nearest comes first, and one that is earlier, as in the pattern.
+        start = self.eligible.get(sources[0], 0) if sources else 0
+        others = (node for node in self._after(sources, roots[0]) if node in self.eligible and node not in members)
+        for node in sorted(others, key=lambda it: (self.eligible[it] > start, abs(self.eligible[it] - start))):
             for found in self._solve([(roots[0], node)], pairing):
                 yield from self._roots(roots[1:], found)
         missing = f"has no {self.pattern[roots[0]].kind} with it, where the pattern has one"
@@ -139,9 +162,11 @@ class Search:
         """Each way to pair the two, with the pairs that must then follow."""
         first, second = self.pattern[ours], self.graph[theirs]
         if reason := self._difference(ours, theirs):
-            if faulty := self._faulty(pairing, theirs, reason):
+            is_alike = len(first.operands) == len(second.operands) > 0 and theirs in self.eligible
+            # One op of two is no likeness, unless the other at least takes as many tensors.
+            if (faulty := self._faulty(pairing, theirs, reason)) and (is_alike or len(self.pattern.real) > 2):
                 yield [], faulty
-                if len(first.operands) == len(second.operands) > 0 and theirs in self.eligible:
+                if is_alike:
                     yield from self._operands(theirs, first.operands, second.operands, faulty)
             return
         pairing = replace(pairing, pairs={**pairing.pairs, (ours, theirs): None}) if ours.op != "get_attr" else pairing
@@ -195,7 +220,7 @@ class _Walk:
         is_exact = self.search.inputs is not None
         if isinstance(theirs, Use) and not isinstance(ours, Use):
             if (number := varying_float(theirs.node)) is None:
-                raise _Mismatch(f"takes a tensor as {name}, where the pattern takes {ours!r}")
+                raise _Mismatch(f"takes a tensor as {name}, where the pattern takes none")
             theirs, self.pairing = float_hint(number), replace(self.pairing, floats=(*self.pairing.floats, number))
         if isinstance(ours, dict):
             for key, item in ours.items():
@@ -232,11 +257,12 @@ class _Walk:
     def _exactly(self, name: Any, ours: Use, theirs: Use) -> None:
         search, (first, second) = self.search, self._chains(ours, theirs)
         assert search.inputs is not None
+        then = []
         if first[-1].op != "placeholder":
             self.todo.append((first[-1], second[-1]))
         else:
-            first = first[:-1] + search.graph.chain(search.inputs[first[-1]], search.sight)
-            if first[-1] is not second[-1]:
+            then = search.graph.chain(search.inputs[first[-1]], search.sight)
+            if then[-1] is not second[-1]:
                 raise _Mismatch(f"takes another tensor as {name} than the pattern does")
             self.pairing = replace(self.pairing, operands=(*self.pairing.operands, (first, theirs, second)))
         if not (isinstance(ours.seen, Tensor) and isinstance(theirs.seen, Tensor)):
@@ -244,8 +270,11 @@ class _Walk:
         if not equal(ours.seen.shape, theirs.seen.shape):
             shapes = list(theirs.seen.shape), list(ours.seen.shape)
             raise _Mismatch("takes {} in the shape {}, where the pattern takes it in {}".format(name, *shapes))
-        by_strides = any("as_strided" in str(node.target) for node in (self.node, *first, *second))
-        arranged = rearrangements(ours.seen, first), rearrangements(theirs.seen, second)
+        by_strides = any(map(is_by_strides, (self.node, *first, *second)))
+        detached = {any(it.target is aten.detach.default for it in chain) for chain in (first + then, second)}
+        if search.keeps_gradients and len(detached) > 1:
+            raise _Mismatch(f"differs from the pattern in whether {name} is detached")
+        arranged = rearrangements(ours.seen, first, then), rearrangements(theirs.seen, second)
         if not same_arrangement(*arranged) or (by_strides and not same_strides(ours.seen, theirs.seen)):
             raise _Mismatch(f"takes another view as {name} than the pattern does")
 

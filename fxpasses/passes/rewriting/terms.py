@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from fxpasses.ops.names import op_name
 from fxpasses.ops.nests import leaves, map_leaves
 from fxpasses.ops.tables import ALLOCATIONS, COPIES, RESHAPING
 
-CAST, ALLOCATION = "a cast", "an empty tensor"
+CAST, ALLOCATION, ITEM = "a cast", "an empty tensor", "an item"
 # These say no more than the result's type does, or only how it lies in memory.
 _UNSAID = frozenset("dtype device layout pin_memory memory_format".split())
 
@@ -60,7 +61,7 @@ def term_of(node: fx.Node) -> Term:
     if node.op != "call_function":
         return Term("a constant" if node.op == "get_attr" else "an input", {})
     if node.target is operator.getitem:
-        return Term("an item", {"self": _operand(args[0]), "index": _index(node)})
+        return Term(ITEM, {"self": _operand(args[0]), "index": _index(node)})
     if node.target in FUNCTIONALIZED:
         named = OpCall(op, (), {name: map_leaves(_operand, it) for name, it in kwargs.items()}).by_name()
         return Term(op_facts(op).name, named | (_written_views(node) if node.target is auto_functionalized_v2 else {}))
@@ -133,8 +134,8 @@ def aliased_argument(node: fx.Node) -> fx.Node | None:
     if not own or not (is_builtin(node.target) or nodes.written_by(node)):
         return None
     source = next((it for it in (*nodes.written_by(node), first) if own <= storages(value(it))), None)
-    dtypes = {x.dtype for x in leaves(value([node, source])) if isinstance(x, Tensor)}
-    return source if len(dtypes) == 1 else None
+    readings = {(x.dtype, x.is_conj(), x.is_neg()) for x in leaves(value([node, source])) if isinstance(x, Tensor)}
+    return source if len(readings) == 1 else None
 
 
 class Terms:
@@ -193,10 +194,14 @@ def only_checks(node: fx.Node) -> bool:
     return node.target is nodes.aten._assert_tensor_metadata.default
 
 
-def rearrangements(seen: Any, chain: list[fx.Node]) -> list[list[Any]]:
-    """How the elements that an op sees were picked from the source's, as numbers. A reshape adds none."""
+def rearrangements(seen: Any, chain: list[fx.Node], then: Sequence[fx.Node] = ()) -> list[list[Any]]:
+    """How the elements that an op sees were picked from the source's, as numbers. A reshape adds none.
+
+    A pattern's chain ends in an input, and goes on with that of the graph's node which the input stands for.
+    """
+    links = [*pairwise(chain), *pairwise(then), ((then or chain)[-1], None)]
     found, bottom, has_moved = [], seen, not isinstance(seen, Tensor) or Use(chain[0], seen).is_a_view
-    for node, source in zip(chain, [*chain[1:], None], strict=True):
+    for node, source in links:
         top = value(node)
         if source is not None and storages(top) <= storages(value(source)):
             has_moved |= not (is_builtin(node.target) and op_facts(node.target).name in RESHAPING)

@@ -6,14 +6,17 @@ Code is read from the objects that will run, and not from their files, which may
 from __future__ import annotations
 
 import builtins
+import copyreg
 import dis
 import enum
 import functools
+import importlib
 import logging
 import re
 import sys
+import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +28,6 @@ from fxpasses.compat.operators import (
     HigherOrderOperator,
     OpOverload,
     fake_function,
-    find_packet,
     is_inlined,
     is_triton_op,
     namespace_name,
@@ -39,15 +41,17 @@ from fxpasses.passes.users.protocol import Keyed, UserPass
 
 # Their versions are in every key already, and what they compute depends on nothing outside the process.
 _TRUSTED = frozenset(
-    """torch fxpasses triton sympy builtins abc bisect collections contextlib copy copyreg dataclasses enum functools
-    heapq itertools logging math numbers operator re reprlib string textwrap types typing typing_extensions
-    warnings""".split()
+    """torch fxpasses triton sympy numpy builtins abc bisect collections contextlib copy copyreg dataclasses enum
+    functools heapq inspect itertools logging math numbers operator re reprlib string textwrap types typing
+    typing_extensions warnings""".split()
 )
-_REACHING_OUTSIDE = frozenset("open input eval exec globals __import__".split())
+_REACHING_OUTSIDE = frozenset("open input eval exec globals __import__ load loadtxt fromfile from_file".split())
+_REFLECTION = ("__subclasses__", "__globals__")
 _SAID_BY_REPR = (
-    *(type(None), type(...), bool, int, float, complex, str, bytes, range, slice, enum.Enum, re.Pattern),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Tag),
+    *(type(None), type(...), bool, int, float, complex, str, bytes, range, slice, re.Pattern),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Tag, torch.finfo, torch.iinfo),
 )
+_STATELESS = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _BOOKKEEPING = frozenset(
     """__dict__ __weakref__ __doc__ __firstlineno__ __annotations__ __annotate_func__ __annotations_cache__
     __orig_bases__ __dataclass_fields__ __dataclass_params__ __abstractmethods__ _abc_impl __slotnames__""".split()
@@ -94,14 +98,16 @@ class _Walker:
         match x:
             case types.ModuleType():
                 if not _is_trusted(x.__name__) and not namespace_name(x):
-                    raise NotStorable(f"holds the module {x.__name__}")
+                    raise NotStorable(f"passes the module {x.__name__} around, so that any of it may be read")
                 return x.__name__
             case type():
                 return self._class(x)
             case HigherOrderOperator():
                 return op_name(x)
-            case logging.Logger():
-                return "a logger"
+            case _ if isinstance(x, _STATELESS) or x is sys.stdout or x is sys.stderr:
+                return "nothing that a graph could depend on"
+            case enum.Enum():
+                return repr(x), self.key(type(x))
             case Tensor():
                 return self._tensor(x)
             case _ if callable(uuid := getattr(x, "uuid", None)):
@@ -139,7 +145,7 @@ class _Walker:
         if type(x).__module__ == "typing" or isinstance(x, types.GenericAlias | types.UnionType):
             return repr(x)
         try:  # as pickle would take it apart
-            parts = x.__reduce_ex__(4)
+            parts = reduce(x) if (reduce := copyreg.dispatch_table.get(type(x))) else x.__reduce_ex__(4)
         except Exception:
             raise NotStorable(f"holds a {type(x).__name__}, whose state cannot be read") from None
         state = [parts] if isinstance(parts, str) else [*parts[:3], *(list(it or ()) for it in parts[3:5])]
@@ -153,46 +159,27 @@ class _Walker:
         members = [
             self.key(pair) for pair in vars(kind).items() if pair[0] not in _BOOKKEEPING and not _is_a_field(pair[1])
         ]
-        return kind.__qualname__, self.key(kind.__bases__), members
+        return kind.__qualname__, self.key((type(kind), *kind.__bases__)), members
 
     def _function(self, function: types.FunctionType) -> Any:
         module, code = function.__globals__.get("__name__", ""), function.__code__
         cells = [_contents(cell) for cell in function.__closure__ or ()]
+        if _is_trusted(module) and function.__name__ in _REACHING_OUTSIDE:
+            raise NotStorable(f"calls {module}.{function.__name__}, whose results may change")
+        if module == "functools" and hasattr(function, "registry"):  # of singledispatch
+            return self.key(dict(function.registry))
         if _is_trusted(module):  # but it may be a wrapper around one of the user's
             return module, code.co_name, self.key(cells) if "__class__" not in code.co_freevars else None
         if module.partition(".")[0] in sys.stdlib_module_names:
             raise NotStorable(f"calls {module}.{function.__name__}, whose results may change")
         codes = list(_codes(code))
-        names = sorted({name for each in codes for name in each.co_names})
-        steps = [step for each in codes for step in dis.get_instructions(each)]
-        known = vars(builtins) | function.__globals__
-        loaded = dict.fromkeys(
-            it.argval for it in steps if it.opname in ("LOAD_GLOBAL", "LOAD_NAME") and it.argval in known
-        )
-        reached = [*cells, *(function.__defaults__ or ()), *map(known.get, loaded)]
-        reached += [it for step in steps if step.opname == "IMPORT_NAME" for it in _imported(step.argval)]
+        if name := next((name for it in codes for name in it.co_names if name in _REFLECTION), None):
+            raise NotStorable(f"uses {name}, whose results may change")
         texts = [(it.co_code, it.co_names, it.co_varnames, getattr(it, "co_exceptiontable", None)) for it in codes]
-        constants = [self.key(x) for it in codes for x in it.co_consts if not isinstance(x, types.CodeType)]
-        held = self.key((function.__kwdefaults__, function.__dict__))
-        return texts, constants, held, [self._through(it, names, set()) for it in reached]
-
-    def _through(self, x: Any, names: Sequence[str], visited: set[int]) -> Any:
-        """Of a module, a function reaches the attributes whose names are in its code."""
-        if not isinstance(x, types.ModuleType):
-            return self.key(x)
-        if id(x) in visited:
-            return x.__name__
-        visited.add(id(x))
-        if namespace := namespace_name(x):
-            return [self.key(find_packet(namespace, name)) for name in names if namespace not in ("aten", "prims")]
-        if x is torch or x is torch.ops:
-            spaces = [name for name in names if name not in ("aten", "prims") and ("ops" in names or x is torch.ops)]
-            return [self.key(op) for space in spaces for name in names if (op := find_packet(space, name))]
-        if _is_trusted(x.__name__):
-            return x.__name__
-        if x.__name__.partition(".")[0] in sys.stdlib_module_names or {"getattr", "vars"} & set(names):
-            raise NotStorable(f"uses the module {x.__name__}, whose results may change")
-        return [(name, self._through(vars(x)[name], names, visited)) for name in names if name in vars(x)]
+        constants = [x for it in codes for x in it.co_consts if not isinstance(x, types.CodeType)]
+        captured = dict(zip(code.co_freevars, cells, strict=True))
+        named = [it for each in codes for it in _named_by(each, function.__globals__, captured)]
+        return texts, self.key((constants, function.__defaults__, function.__kwdefaults__, function.__dict__, named))
 
     def _op(self, op: OpOverload) -> Any:
         if is_builtin(op):
@@ -228,9 +215,25 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-def _imported(name: str) -> list[types.ModuleType]:
-    if _is_trusted(name):
-        return [torch]
-    if name not in sys.modules:
-        raise NotStorable(f"imports {name or 'from its own package'} when it runs")
-    return [sys.modules[name], sys.modules[name.partition(".")[0]]]
+def _named_by(code: types.CodeType, names: dict[str, Any], captured: Mapping[str, Any]) -> Iterator[Any]:
+    """What the code gets from outside. Of a module, that is the attribute that it takes, or else all of the module."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for i, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            level, wanted = (it.argval for it in steps[i - 2 : i])
+            try:
+                module = importlib.import_module("." * level + step.argval, names.get("__package__"))
+            except (ImportError, TypeError):
+                raise NotStorable(f"imports {step.argval}, which cannot be found") from None
+            yield from (getattr(module, name, module) for name in wanted) if wanted else [module]
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") or (step.opname.endswith("DEREF") and step.argval in captured):
+            found = (
+                captured[step.argval]
+                if "DEREF" in step.opname
+                else names.get(step.argval, getattr(builtins, step.argval, None))
+            )
+            for after in steps[i + 1 :]:
+                if not isinstance(found, types.ModuleType) or after.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                    break
+                found = getattr(found, after.argval, None)
+            yield found

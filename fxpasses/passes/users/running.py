@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxpasses.compat.eager_rules import is_dense
 from fxpasses.compat.fake_tensors import FakeTensorMode
+from fxpasses.compat.higher_order_ops import auto_functionalized_v2
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket, is_inlined
 from fxpasses.compat.pattern_tracing import faking_constants
 from fxpasses.compat.symbolic_sizes import is_symbolic, new_fake_mode
+from fxpasses.compat.tensor_internals import write_count
 from fxpasses.diagnostics.records import PassInfo
 from fxpasses.diagnostics.wording import first_line_of, plural
 from fxpasses.errors import PassError
@@ -33,6 +36,7 @@ def run_pass(each: UserPass, gm: fx.GraphModule, dialect: Dialect) -> tuple[list
     mode, before, shape = next(iter(fake_modes(graph)), None) or new_fake_mode(), stamps(graph), _shape(graph)
     inputs = [(node, dict(node.meta)) for node in graph.find_nodes(op="placeholder")]
     outputs, output_meta = value(list(leaves(graph.output_node().args))), dict(graph.output_node().meta)
+    arguments = {node: (node.target, value(_read_by_strides(node))) for node in graph.nodes}
     gm.meta |= {DIALECT: dialect, REWRITES: (rewrites := list[PassInfo]())}
     try:
         with _blaming(each, "raised"), faking_constants(mode):
@@ -43,11 +47,14 @@ def run_pass(each: UserPass, gm: fx.GraphModule, dialect: Dialect) -> tuple[list
     graph = gm.graph
     with _blaming(each, "left a graph that is not valid:"):
         graph.lint()
+        for body in nodes.graphs_of(gm)[1:]:
+            body.recompile()
         _restore_inputs(graph, inputs)
         graph.output_node().meta.update(output_meta)
     with faking_constants(mode):
         for node in stale_nodes(graph, before):
             with _blaming(each, f"left the node {node.name}, a call of {op_name(node.target)}, which fails:"):
+                _keep_strides(node, *arguments.get(node, (None, None)), mode)
                 _settle(node, dialect, mode)
         with _blaming(each, "changed the graph's results:"):
             _restore_outputs(graph, outputs, mode)
@@ -64,7 +71,11 @@ def _blaming(each: UserPass, what: str) -> Iterator[None]:
 
 
 def _shape(graph: fx.Graph) -> list[Any]:
-    constants = [id(nodes.attribute(node)) for node in graph.find_nodes(op="get_attr")]
+    held = map(nodes.attribute, graph.find_nodes(op="get_attr"))
+    constants = [
+        _shape(it.graph) if isinstance(it, fx.GraphModule) else (id(it), isinstance(it, Tensor) and write_count(it))
+        for it in held
+    ]
     return [constants, *((node, node.target, repr(node.args), repr(node.kwargs)) for node in graph.nodes)]
 
 
@@ -91,6 +102,33 @@ def _restore_inputs(graph: fx.Graph, before: Sequence[tuple[fx.Node, dict[str, A
         raise ValueError(f"it must keep its {plural(len(before), 'input')}, in their order, even if some are unused")
     for node, (_, meta) in zip(inputs, before):
         node.meta.update(meta)
+
+
+def _read_by_strides(node: fx.Node) -> list[fx.Node]:
+    """The arguments whose strides tracing has built into the node."""
+    if node.target is auto_functionalized_v2:
+        return list(leaves(node.kwargs["_all_bases"]))
+    is_view = node.target in (*nodes.RESHAPES, nodes.aten.view.dtype) or nodes.is_by_strides(node)
+    return node.all_input_nodes[:1] if is_view else []
+
+
+def _keep_strides(node: fx.Node, target: Any, before: Any, mode: FakeTensorMode) -> None:
+    """A pass may put a tensor of other strides in the place of one that a later view counts on."""
+    for argument, old in zip(_read_by_strides(node), before) if node.target is target else ():
+        new = value(argument)
+        if not equal(old.shape, new.shape) or equal(old.stride(), new.stride()):
+            continue
+        build = NodeBuilder(node, mode=mode)
+        if is_dense(old):
+            node.replace_input_with(
+                argument, laid_out_as(build, argument, nodes.run_fake(old.to, (new.dtype,), {}), False)
+            )
+        elif target in nodes.RESHAPES:
+            node.replace_input_with(
+                argument, build.call(nodes.aten.clone.default, argument, memory_format=torch.contiguous_format)
+            )
+        else:
+            raise ValueError(f"it counts on the strides {old.stride()}, and its argument now has {new.stride()}")
 
 
 def _settle(node: fx.Node, dialect: Dialect, mode: FakeTensorMode) -> None:
@@ -157,6 +195,7 @@ def _restore_outputs(graph: fx.Graph, before: Sequence[Any], mode: FakeTensorMod
         (own,) = storages(new)
         is_shared = origins.setdefault(own, {own} if own in inputs else storages(old)) != storages(old)
         if is_shared or not (new.layout != torch.strided or same_strides(old, new)):
-            now[i] = laid_out_as(NodeBuilder(output, node, mode), node, old, is_shared)
+            writes = (it for it in graph.nodes if it > node and own in storages(value(nodes.written_by(it))))
+            now[i] = laid_out_as(NodeBuilder(next(writes, output), node, mode), node, old, is_shared)
     replacements = iter(now)
     output.args = map_leaves(lambda _: next(replacements), output.args)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor, fx
 from fxpasses.compat.fake_tensors import TorchDispatchMode
 from fxpasses.compat.operators import OpOverload
 from fxpasses.errors import VerificationError
-from fxpasses.graphs.nodes import value
+from fxpasses.graphs.nodes import value, written_by
 from fxpasses.ops.closeness import difference, tolerance_for
 from fxpasses.ops.facts import OpCall, is_builtin, only_allocates
 from fxpasses.ops.nests import leaves, map_leaves
@@ -41,29 +42,37 @@ def checked_call(versions: Sequence[Version], run: Callable[[list[Any]], Any], a
     fakes = leaves([value(node) for _, gm in versions for node in gm.graph.nodes])
     dtypes = {x.dtype for x in fakes if isinstance(x, Tensor)}
     # A fused op may round another way, and so come to the neighbouring step of a quantized value.
-    is_quantized = any(dtype.itemsize == 1 and dtype is not torch.bool for dtype in dtypes)
-    tolerance = tolerance_for(dtypes | ({torch.bfloat16} if is_quantized else set()))
+    quantizes = any(map(_quantizes, (node for _, gm in versions for node in gm.graph.nodes)))
+    compare = partial(_difference, tolerance_for(dtypes | ({torch.bfloat16} if quantizes else set())), quantizes)
+    devices = {x.device.index for x in args if isinstance(x, Tensor) and x.is_cuda}
     expected: dict[str, Any] = {}
     for name, gm in versions:
         own = on_copied_storages(inputs, inputs)
-        with torch.no_grad():
-            outputs = leaves(_Rerun(gm, list(listener.outcomes), tolerance).run(*own))
+        with torch.no_grad(), torch.random.fork_rng(devices, device_type="cuda"):  # for the draws in control flow
+            outputs = leaves(_Rerun(gm, list(listener.outcomes), compare).run(*own))
         found = {f"output {i}": x for i, x in enumerate(outputs)} | {f"input {i}": x for i, x in enumerate(own)}
         for what, theirs in expected.items():
-            if isinstance(theirs, Tensor) and (fault := _difference(found[what], theirs, tolerance)):
+            if isinstance(theirs, Tensor) and (fault := compare(found[what], theirs)):
                 raise VerificationError(f"The pass {name} changes the graph's results: in its {what}, {fault}.")
         expected = found
     return results
 
 
-def _difference(ours: Tensor, theirs: Tensor, tolerance: float) -> str | None:
-    is_narrow = ours.dtype.itemsize == 1 and ours.dtype is not torch.bool
-    steps = 2 if ours.is_floating_point() else 1  # fp8's are an eighth of a value
-    return (
-        difference(ours.float(), theirs.float(), steps * tolerance)
-        if is_narrow
-        else difference(ours, theirs, tolerance)
-    )
+def _is_narrow(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype.itemsize == 1 and x.dtype is not torch.bool
+
+
+def _quantizes(node: fx.Node) -> bool:
+    """Whether it makes or fills a tensor of 8 bits from wider floats."""
+    given = [x for x in leaves(value(node.all_input_nodes)) if isinstance(x, Tensor) and not _is_narrow(x)]
+    return any(x.is_floating_point() for x in given) and any(map(_is_narrow, leaves(value([node, written_by(node)]))))
+
+
+def _difference(tolerance: float, quantizes: bool, ours: Tensor, theirs: Tensor) -> str | None:
+    if not _is_narrow(ours) or not (quantizes or ours.is_floating_point()):
+        return difference(ours, theirs, tolerance)
+    step = 1 / 8 if ours.is_floating_point() else 1 / 32  # of the largest: one of fp8's, or a few of an integer's
+    return difference(ours.float(), theirs.float(), step)
 
 
 def _runs_once(op: Any, args: Any, kwargs: Any) -> bool:
@@ -92,9 +101,11 @@ class _Listener(TorchDispatchMode):
 
 
 class _Rerun(fx.Interpreter):
-    def __init__(self, gm: fx.GraphModule, outcomes: list[_Outcome], tolerance: float) -> None:
+    def __init__(
+        self, gm: fx.GraphModule, outcomes: list[_Outcome], compare: Callable[[Tensor, Tensor], str | None]
+    ) -> None:
         super().__init__(gm)
-        self.outcomes, self.tolerance, self.extra_traceback = outcomes, tolerance, False
+        self.outcomes, self.compare, self.extra_traceback = outcomes, compare, False
         self.blank: dict[int, Any] = {}  # the storages that were only allocated, which held anything in the real call
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -125,4 +136,4 @@ class _Rerun(fx.Interpreter):
             return type(ours) is type(theirs) and bool(ours == theirs)
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return False
-        return ours.untyped_storage().data_ptr() in self.blank or not _difference(ours, theirs, self.tolerance)
+        return ours.untyped_storage().data_ptr() in self.blank or not self.compare(ours, theirs)
