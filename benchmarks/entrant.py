@@ -79,6 +79,7 @@ class Entrant:
     def observe(self) -> list[Tensor]:
         """One step from the rewound state: its output or, in training, its gradients, and then its changes."""
         self.workload.rewind()
+        torch.manual_seed(0)
         out = self.step(CHECKED_INPUT).detach()
         if self.workload.trains:
             out = torch.cat([p.grad.flatten() for p in self.module.parameters() if p.grad is not None])
@@ -97,11 +98,11 @@ class Entrant:
         """The error against eager. If that is large, also this contender's and eager's against float32."""
         actual = self.observe()
         finite = all(part.isfinite().all() for part in actual)
-        if self.workload.unchecked or not finite:
-            return {"error": None, "unchecked": self.workload.unchecked} if finite else {"error": math.nan}
-        row = {"error": worst_error(actual, self.expected)}
-        if row["error"] < WRONG:
+        row = {"error": worst_error(actual, self.expected) if finite else math.nan}
+        if not finite or row["error"] < WRONG:
             return row
+        if self.workload.unchecked:
+            return {"error": None, "unchecked": self.workload.unchecked}
         try:
             exact = Entrant(self.make_workload, "eager").observe_in_float32()
         except torch.OutOfMemoryError:

@@ -49,9 +49,9 @@ def fits(pairs: list[Pair], gib: float) -> bool:
 
 
 def pack(lineups: list[list[Pair]], gib: float) -> list[list[Pair]]:
-    """Puts each workload, with all its contenders, into the first heat that has room."""
+    """Puts each workload, with all its contenders, into the first heat that has room. The largest go first."""
     heats: list[list[Pair]] = []
-    for pairs in filter(None, lineups):
+    for pairs in sorted(filter(None, lineups), key=lambda pairs: -len(pairs) * CATALOG[pairs[0][0]].gib):
         if heat := next((heat for heat in heats if fits(heat + pairs, gib)), None):
             heat += pairs
         else:
@@ -154,7 +154,8 @@ def standings(rows: list[Row]) -> list[Standing]:
         if peers:
             label = ours["workload"] + (way and f", {way}") + ", loaded" * ours["contender"].startswith(LOADED)
             found.append(Standing(label, ours, min(peers.values(), key=lambda row: row["us"]), peers))
-    return found
+    places = {name: i for i, name in enumerate(CATALOG)}
+    return sorted(found, key=lambda standing: places[standing.ours["workload"]])
 
 
 def is_ours(row: Row) -> bool:
@@ -175,6 +176,18 @@ def print_standings(rows: list[Row]) -> None:
         costs = [row.get(figure) for figure in ("compile_s", "extra_mb") for row in (ours, peers.get("inductor", {}))]
         bandwidth = ours["weight_bytes"] / ours["us"] / 1e6 if "decode" in label and ours["weight_bytes"] else None
         table.line(label, *speed, error_text(ours), *costs, bandwidth)
+
+
+def print_means(rows: list[Row]) -> None:
+    if not (found := standings(rows)):
+        return
+    ratios = {it.label: it.peer["us"] / it.ours["us"] for it in found}
+    mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+    print(f"\n{len(found)} rows: geometric mean {mean:.2f}x the fastest peer, worst {ratios[worst]:.2f}x ({worst})")
+    if starts := [it.ours["compile_s"] / it.peers["inductor"]["compile_s"] for it in found if "inductor" in it.peers]:
+        print(
+            f"Cold starts: geometric mean {statistics.geometric_mean(starts):.2f}x Inductor's, worst {max(starts):.2f}x"
+        )
 
 
 def conclude(rows: list[Row]) -> int:
@@ -209,6 +222,7 @@ def main() -> int:
     args.memory = args.memory or 0.95 * torch.cuda.get_device_properties(0).total_memory / 2**30
     race(pack(lineups, args.memory), args, results)
     print_standings(results.rows)
+    print_means(results.rows)
     return conclude(results.rows)
 
 

@@ -28,7 +28,7 @@ class Workload:
     inputs: int = 8  # how many distinct ones, which are taken in turn
     changes: Callable[[], list[Tensor]] = list  # what steps have done since the rewind, if the output does not show it
     caches: Sequence[Tensor] = ()  # what a step reads besides its inputs and the model's own tensors
-    unchecked: str = ""  # why the result cannot be compared with eager's
+    unchecked: str = ""  # why a result that is not eager's may still be right
 
 
 @dataclass

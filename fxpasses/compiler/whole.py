@@ -47,6 +47,6 @@ def _is_allowed(node: fx.Node, cuts: CutSet) -> bool:
     """A wait for a collective goes with the collective."""
     op: Any = node.target
     entries = cuts.by_overload.get(op)
-    if entries is None and op_facts(op).name.endswith("::wait_tensor"):
+    if entries is None and op_facts(op).awaits_collective:
         return True
     return bool(entries) and all(entry.capture_if for entry in entries or ())

@@ -44,6 +44,7 @@ class OpFacts:
     tagged_unsafe: bool
     tagged_data_dependent: bool
     collective: bool
+    awaits_collective: bool
     makes_sparse: bool
     # Work
     launches: bool
@@ -58,7 +59,8 @@ def op_facts(op: OpOverload) -> OpFacts:
     annotated = [(a.name, a.alias_info.is_write) for a in declared.arguments if a.alias_info]
     written = tuple(argument for argument, is_write in annotated if is_write)
     aliased = tuple(argument for argument, _ in annotated) if any(r.alias_info for r in declared.returns) else ()
-    if name in tables.UNDECLARED_VIEWS or name.endswith("::wait_tensor"):
+    awaits = name.endswith("::wait_tensor")
+    if name in tables.UNDECLARED_VIEWS or awaits:
         aliased = (declared.arguments[0].name,)
     builtin, changes_metadata = op.namespace in ("aten", "prims"), torch.Tag.inplace_view in tags
     is_view = builtin and bool(aliased) and not written and name not in tables.VIEWS_THAT_MAY_COPY
@@ -83,6 +85,7 @@ def op_facts(op: OpOverload) -> OpFacts:
         tagged_unsafe=torch.Tag.cudagraph_unsafe in tags,
         tagged_data_dependent=bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}),
         collective=op.namespace in tables.COLLECTIVE_NAMESPACES,
+        awaits_collective=awaits,
         makes_sparse=name.startswith(tables.SPARSE_RESULTS),
         launches=not (touches_no_element or changes_metadata),
         reads=not touches_no_element,

@@ -205,7 +205,7 @@ def _is_static(node: fx.Node) -> bool:
 
 
 def _is_wait(node: fx.Node, facts: Facts) -> bool:
-    return any(call.facts.name.endswith("::wait_tensor") for call in facts.calls(node))
+    return any(call.facts.awaits_collective for call in facts.calls(node))
 
 
 def _state(node: fx.Node) -> list[int]:

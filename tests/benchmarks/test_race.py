@@ -68,6 +68,13 @@ def test_pieces_meet_pieces_and_whole_meets_whole(capsys):
     assert not race.standings([row("fxpasses"), row("inductor-whole")])
 
 
+def test_the_means_are_over_every_row(capsys):
+    times = {"fxpasses": 100, "inductor": 200, "fxpasses-whole": 50, "inductor-whole": 400}
+    race.print_means([row(name) | {"us": us, "compile_s": us} for name, us in times.items()])
+    printed = capsys.readouterr().out
+    assert "geometric mean 4.00x the fastest peer, worst 2.00x (chain)" in printed and "0.25x Inductor's" in printed
+
+
 def test_whole_drops_the_cuts():
     assert contenders.whole(lambda workload: workload.split_ops)(workloads.chain()) == ()
 
@@ -175,8 +182,10 @@ def dropping():
     return Workload(model, lambda: (torch.randn(4, 8),), trains=True, unchecked="dropout")
 
 
-def test_dropout_is_reported_as_not_compared_but_must_be_finite(enter, capsys):
-    assert race.conclude([row("fxpasses") | enter(dropping).compile()]) == 0
+def test_dropout_with_other_masks_is_reported_as_not_compared_but_must_be_finite(enter, capsys):
+    assert enter(dropping).compile()["error"] == 0
+    redrawn = enter(dropping, lambda model: lambda x: model(x + 0 * torch.rand(4, 8)))
+    assert race.conclude([row("fxpasses") | redrawn.compile()]) == 0
     assert "not compared: chain fxpasses: dropout" in capsys.readouterr().out
     assert "NaN" in fault(enter(dropping, lambda model: lambda x: model(x) * math.nan).compile())
 
