@@ -245,7 +245,7 @@ def partitioned(name: str, mode: Mode, rows: int) -> list[Any]:
 def _build(case: Case, splits: Sequence[Any], store: DiskStore) -> Outcome:
     device, backend = torch.device("cpu"), Offline(case.card, CARDS[case.card], MODES[case.mode].tf32)
     context = CompileContext(
-        device, backend, Options(), backend.target(device), runs_kernels=True, store=store, table=None
+        device, backend, Options(), backend.target(device), runs_kernels=True, store=store, table=None, passes_key=""
     )
     gave_way = []
     for split in splits:

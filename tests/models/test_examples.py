@@ -46,12 +46,11 @@ def test_fine_tuning_on_a_gpu():
     assert "The loss follows eager's." in output and "replays=0" not in output
 
 
+@pytest.mark.parametrize("target", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize(("eps", "dtype", "dynamic"), [(1e-6, torch.bfloat16, None), (0.03, torch.float32, True)])
 def test_the_fused_norm_matches_in_every_layer_at_any_batch_size(target, eps, dtype, dynamic):
     from examples import fuse_norm
 
-    if target.name == "interpret":
-        pytest.skip("the interpreter is slow, and would show nothing more")
     model, options = fuse_norm.int8_llama(2, eps).to(target.device, dtype), {"passes": [fuse_norm.FUSE]}
     compiled = target.compile(model, options=options, dynamic=dynamic)
     for batch in (3, 5, 5, 5) if dynamic else (1, 1, 1):
