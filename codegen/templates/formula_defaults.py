@@ -96,8 +96,7 @@ def matvec(p: Problem, target: Target) -> Candidates:
     in_bytes = p.bits == 8
     block_k = min(whole, (128 if in_bytes else 64) * run)
     looped = {"block_k": block_k, "warps": max(block_k // run // 32, 1), "prefetch": 4096 if in_bytes else block_k}
-    # More rows share the cost of gathering the other operand.
-    for rows in (2, 4) if in_bytes else (8, 4, 2) if p.shuffled else (4, 8, 2):
+    for rows in (2, 4) if in_bytes else (4, 8, 2):
         if in_bytes and whole <= 256 * run and "k" not in p.symbolic:
             yield {"block_n": rows, "block_k": whole, "warps": max(whole // run // 64, 1), **common}
         yield {"block_n": rows, **looped, **common}
