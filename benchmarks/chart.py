@@ -1,6 +1,6 @@
 """Draws the race's results as an SVG bar chart: the fastest peer's time over ours, for each workload.
 
-python -m benchmarks.chart race.json docs/race.svg
+python -m benchmarks.chart race.json docs/images/race.svg
 """
 
 from __future__ import annotations
