@@ -6,7 +6,7 @@ import gc
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from benchmarks.harness import (
     serialize_inductor_tuning,
     settle_blas_workspaces,
 )
-from benchmarks.workers import Failure
+from benchmarks.workers import CORES, Failure, Pool
 from benchmarks.workloads import Workload
 
 LEAD_IN_STEPS, TIMED_STEPS = 5, 20
@@ -164,3 +164,22 @@ def enter(make_workload: Callable[[], Workload], contender: str) -> None:
 def ask(method: Callable[[Entrant], Any]) -> Any:
     """Calls a method of this worker's entrant."""
     return method(_entrant)
+
+
+def one_by_one(
+    make_workload: Callable[[], Workload], jobs: dict[tuple[str, str], Callable[[Entrant], Row]], patience: float
+) -> Iterator[tuple[str, str, Row | Failure]]:
+    """Runs each job, keyed by a turn and a contender, in a new process that has the machine to itself.
+
+    A contender's later turns find the caches that its earlier ones left.
+    """
+    with Pool(compile_threads=CORES) as pool:
+        # Importing torch and building the model are not timed, so all processes do that at once.
+        workers = {(turn, name): pool.start(caches=name) for turn, name in jobs}
+        for (_, name), worker in workers.items():
+            worker.submit(enter, make_workload, name)
+        failures = {key: worker.result(patience) for key, worker in workers.items()}
+        for key, worker in workers.items():
+            figures = failures[key] or worker.call(ask, jobs[key], seconds=patience)
+            worker.stop()
+            yield *key, figures

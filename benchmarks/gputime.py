@@ -31,7 +31,7 @@ from benchmarks.harness import (
     serialize_inductor_tuning,
     serialize_our_tuning,
 )
-from benchmarks.workers import CORES, Failure, Pool
+from benchmarks.workers import CORES, Failure, Pool, take_turns
 
 ROTATED_BYTES = 192 << 20  # three times the largest L2 cache of a Hopper card
 MOST_COPIES = 256
@@ -147,9 +147,9 @@ def measure_and_release(job: Job) -> Row:
     return row
 
 
-def _overall(turns: list[Any]) -> Row | Failure:
-    if isinstance(turns[-1], Failure):
-        return turns[-1]
+def _overall(turns: list[Row] | Failure) -> Row | Failure:
+    if isinstance(turns, Failure):
+        return turns
     return {"us": statistics.median(turn["us"] for turn in turns), "error": turns[-1]["error"]}
 
 
@@ -162,23 +162,18 @@ def time_cases(
         # Tuners take longest, since they take turns at the GPU, so they start first.
         queue = deque(sorted(jobs, key=lambda job: job[1] != "inductor-tuned"))
         prepared = {job: outcome for job, *outcome in pool.spread(prepare, queue, args.jobs, args.patience)}
+
+        def take_turn(job: Job) -> Row | Failure:
+            worker, failure = prepared[job]
+            if not failure and not worker.alive:  # another job took it down, so this one compiles again
+                prepared[job][0] = worker = (pool.alive or [pool.start()])[0]
+            return failure or worker.call(measure_and_release, job, seconds=args.patience)
+
         for case, compilers in cases.items():
-            workers, turns = {}, {}
-            for compiler in compilers:
-                worker, failure = prepared[case, compiler]
-                if not failure and not worker.alive:  # another job took it down, so this one compiles again
-                    worker = (pool.alive or [pool.start()])[0]
-                workers[compiler], turns[compiler] = worker, [failure] if failure else []
             # A card's clock follows its recent load, so the order alternates.
-            for turn in range(TURNS):
-                for compiler in compilers[:: -1 if turn % 2 else 1]:
-                    if not any(isinstance(earlier, Failure) for earlier in turns[compiler]):
-                        job = case, compiler
-                        turns[compiler].append(workers[compiler].call(measure_and_release, job, seconds=args.patience))
-            rows = {
-                name: results.add({"case": case.name, "compiler": name}, _overall(turns[name])) for name in compilers
-            }
-            yield case, rows
+            turns = take_turns(take_turn, [(case, name) for name in compilers], TURNS, alternate=True)
+            labels = {name: {"case": case.name, "compiler": name} for name in compilers}
+            yield case, {name: results.add(labels[name], _overall(turns[case, name])) for name in compilers}
 
 
 class Comparison:

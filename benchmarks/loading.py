@@ -20,9 +20,8 @@ from torch.export.pt2_archive._package import AOTICompiledModel
 
 from benchmarks.catalog import WORKLOADS
 from benchmarks.contenders import inductor, load, save
-from benchmarks.entrant import Entrant, ask, enter
+from benchmarks.entrant import Entrant, one_by_one
 from benchmarks.harness import Results, Row, Table, fault, make_parser
-from benchmarks.workers import CORES, Pool
 
 
 def package(entrant: Entrant, path: Path) -> None:
@@ -65,18 +64,12 @@ def main() -> int:
     parser.add_argument("--workload", choices=WORKLOADS, default="decode_1b_b1")
     args = parser.parse_args()
     results, names = Results(args.json), ("inductor", "aotinductor", "fxpasses")
-    with tempfile.TemporaryDirectory() as folder, Pool(compile_threads=CORES) as pool:
+    rows: dict[str, Row] = {name: {} for name in names}
+    with tempfile.TemporaryDirectory() as folder:
         paths = {name: Path(folder, f"{name}.pt2" if name == "aotinductor" else f"{name}.fxp") for name in names}
-        workers = {(turn, name): pool.start(caches=name) for turn in (prepare, first_result) for name in names}
-        for (_, name), worker in workers.items():
-            worker.submit(enter, WORKLOADS[args.workload], "inductor" if name == "inductor" else "eager")
-        failures = {key: worker.result(args.patience) for key, worker in workers.items()}
-        rows: dict[str, Row] = {name: {} for name in names}
-        for (turn, name), worker in workers.items():
-            work = partial(turn, name, paths[name])
-            figures = failures[turn, name] or worker.call(ask, work, seconds=args.patience)
-            rows[name] |= results.add({"turn": turn.__name__, "contender": name}, figures)
-            worker.stop()
+        jobs = {(f.__name__, name): partial(f, name, paths[name]) for f in (prepare, first_result) for name in names}
+        for turn, name, figures in one_by_one(WORKLOADS[args.workload], jobs, args.patience):
+            rows[name] |= results.add({"turn": turn, "contender": name}, figures)
     table = Table(args.workload, [("first result s", ".3f"), ("of Inductor's", ".2f"), ("file MiB", ".1f"), ("", "s")])
     for name, row in rows.items():
         own, theirs = row.get("first_s"), rows["inductor"].get("first_s")

@@ -24,7 +24,7 @@ from benchmarks.catalog import CATALOG, GROUPS, WORKLOADS
 from benchmarks.contenders import CAPTURED, CONTENDERS, LOADED, WHOLE
 from benchmarks.entrant import Entrant, ask, enter
 from benchmarks.harness import Results, Row, Table, add_jobs_option, fault, make_parser, names_from
-from benchmarks.workers import CORES, Failure, Pool, Worker
+from benchmarks.workers import CORES, Failure, Pool, Worker, take_turns
 
 Pair = tuple[str, str]  # a workload and a contender
 
@@ -79,6 +79,10 @@ def run_heat(pairs: list[Pair], args: argparse.Namespace) -> dict[Pair, Row | Fa
             workers.pop(pair).stop()
         return pair in workers
 
+    def time_round(pair: Pair) -> float | Failure:
+        survives(pair, us := workers[pair].call(ask, Entrant.time_round))
+        return us
+
     jobs = min(args.jobs, len(pairs)) if fits(pairs, args.memory) else 1
     with Pool(compile_threads=max(1, CORES // jobs)) as pool:
         start = time.monotonic()
@@ -88,11 +92,7 @@ def run_heat(pairs: list[Pair], args: argparse.Namespace) -> dict[Pair, Row | Fa
             news = f"error {error_text(row)}" if survives(pair, row) else row.summary
             print(f"{time.monotonic() - start:4.0f} s  {' '.join(pair)}: {news}", flush=True)
 
-        times: dict[Pair, list[float]] = {pair: [] for pair in workers}
-        for _ in range(args.rounds):
-            for pair in [pair for pair in pairs if pair in workers]:
-                if survives(pair, us := workers[pair].call(ask, Entrant.time_round)):
-                    times[pair].append(us)
+        times = take_turns(time_round, [pair for pair in pairs if pair in workers], args.rounds)
 
         # The profiler is slow to start and slows all later launches, so it starts last, in every worker at once.
         for worker in workers.values():

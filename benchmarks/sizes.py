@@ -8,12 +8,13 @@ alone, and all ranges in rising and in random order, and check every call agains
 
 from __future__ import annotations
 
+import argparse
 import random
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 from benchmarks.contenders import ours
 from benchmarks.harness import DEVICE, WRONG, Results, Row, Table, make_parser, names_from, reserved_mib
 from benchmarks.wider_workloads import SERVED
-from benchmarks.workers import Failure, Pool
+from benchmarks.workers import Failure, Pool, Worker, take_turns
 from benchmarks.workloads import MAX_LENGTH, Workload, bfloat16_decoder
 
 WIDTH = 1024
@@ -124,7 +125,7 @@ def record(name: str, sizes: list[int]) -> Row:
     return figures | {"reserved_mib": reserved_mib() - before, "worst_error": errors.max().item()}
 
 
-def measure(name: str, args: Any, results: Results) -> None:
+def measure(name: str, args: argparse.Namespace, results: Results) -> None:
     sizes, rng = MODELS[name].timed, random.Random(0)
     calls = [rng.randint(1, sizes[-1]) if call % 2 else rng.choice(sizes) for call in range(args.calls)]
     orders = {"largest alone": [sizes[-1]] * 4, "rising, twice": sorted(calls[: args.calls // 2]) * 2, "random": calls}
@@ -137,19 +138,23 @@ def measure(name: str, args: Any, results: Results) -> None:
         for order, worker in recorders.items():
             worker.submit(record, name, orders[order])
         rows = {o: results.add({"model": name, "order": o}, w.result(args.patience)) for o, w in recorders.items()}
-        for worker in (elastic, *static.values()):
-            if isinstance(failure := worker.result(args.patience), Failure):
-                results.add({"model": name}, failure)
-                return
+        failures = {worker: worker.result(args.patience) for worker in (elastic, *static.values())}
+
+        def take_turn(size: int, worker: Worker) -> float | Failure:
+            return failures[worker] or worker.call(timed, size)
 
         table, ratios = Table(f"{name}, rows", [("static us", ".0f"), ("range us", ".0f"), ("ratio", ".2f")]), []
         for size in sizes:
-            turns = [[worker.call(timed, size) for worker in (static[size], elastic)] for _ in range(args.rounds)]
-            fixed, ranged = map(statistics.median, zip(*turns))
+            turns = take_turns(partial(take_turn, size), (static[size], elastic), args.rounds).values()
+            if failure := next((times for times in turns if isinstance(times, Failure)), None):
+                results.add({"model": name, "size": size}, failure)
+                continue
+            fixed, ranged = map(statistics.median, turns)
             ratios.append(ranged / fixed)
             results.add({"model": name, "size": size}, {"static_us": fixed, "range_us": ranged})
             table.line(str(size), fixed, ranged, ratios[-1])
-        print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
+        if ratios:
+            print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
 
     columns = [("recordings", ".1f"), ("uncaptured", ".1f"), ("MiB", ".0f"), ("x largest", ".2f"), ("error", ".1e")]
     table, largest = Table("for each partition", columns), rows["largest alone"].get("reserved_mib")

@@ -16,7 +16,7 @@ from dataclasses import asdict
 import torch
 
 from benchmarks.catalog import WORKLOADS
-from benchmarks.entrant import Entrant, ask, enter
+from benchmarks.entrant import Entrant, one_by_one
 from benchmarks.harness import DEVICE, Results, Row, Table, make_parser, names_from
 from benchmarks.workers import CORES, Pool
 from benchmarks.workloads import SMOL_135M, decode
@@ -25,33 +25,24 @@ PARTS = ("starts", "depth")
 DEPTHS = (16, 160)
 
 
-def compile_and_count() -> Row:
-    row = ask(Entrant.compile)
+def compile_and_count(entrant: Entrant) -> Row:
+    row = entrant.compile()
     import fxpasses  # only now, so that a start of ours pays for the import
 
     return row | asdict(fxpasses.stats())
 
 
 def compare_starts(args: argparse.Namespace, results: Results) -> None:
-    contenders = ("inductor", "fxpasses")
-    with Pool(compile_threads=CORES) as pool:
-        # Importing torch and building the model are not timed, so all four processes do that at once.
-        workers = {(start, name): pool.start(caches=name) for start in ("cold", "warm") for name in contenders}
-        for (_, name), worker in workers.items():
-            worker.submit(enter, WORKLOADS[args.workload], name)
-        failures = {key: worker.result(args.patience) for key, worker in workers.items()}
-
-        columns = [("inductor s", ".1f"), ("our s", ".1f"), ("ours / theirs", ".2f"), ("lowered", "d"), ("hits", "d")]
-        table = Table(args.workload, columns)
-        for start in ("cold", "warm"):
-            rows = []
-            for name in contenders:
-                figures = failures[start, name] or workers[start, name].call(compile_and_count, seconds=args.patience)
-                rows.append(results.add({"start": start, "contender": name}, figures))
-                workers[start, name].stop()
-            theirs, ours = (row.get("compile_s") for row in rows)
+    jobs = {(start, name): compile_and_count for start in ("cold", "warm") for name in ("inductor", "fxpasses")}
+    columns = [("inductor s", ".1f"), ("our s", ".1f"), ("ours / theirs", ".2f"), ("lowered", "d"), ("hits", "d")]
+    table, seconds = Table(args.workload, columns), {}
+    for start, name, figures in one_by_one(WORKLOADS[args.workload], jobs, args.patience):
+        row = results.add({"start": start, "contender": name}, figures)
+        seconds[name] = row.get("compile_s")
+        if name == "fxpasses":
+            theirs, ours = seconds.values()
             ratio = ours / theirs if ours and theirs else None
-            table.line(start, theirs, ours, ratio, rows[1].get("partitions_lowered"), rows[1].get("cache_hits"))
+            table.line(start, theirs, ours, ratio, row.get("partitions_lowered"), row.get("cache_hits"))
 
 
 def explain_decoder(layers: int) -> Row:

@@ -9,7 +9,7 @@ import tempfile
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from multiprocessing.connection import Connection, wait
@@ -168,3 +168,16 @@ class Pool:
                     yield job, worker, worker.result(0)
         for worker in busy:
             worker.stop()
+
+
+def take_turns(
+    run: Callable[[Job], Any], jobs: Sequence[Job], rounds: int, *, alternate: bool = False
+) -> dict[Job, list[Any] | Failure]:
+    """Each job's answers from every round. One that fails drops out, and has its `Failure` in their place."""
+    answers: dict[Job, list[Any] | Failure] = {job: [] for job in jobs}
+    for turn in range(rounds):
+        for job in reversed(jobs) if alternate and turn % 2 else jobs:
+            if isinstance(earlier := answers[job], list):
+                answer = run(job)
+                answers[job] = answer if isinstance(answer, Failure) else [*earlier, answer]
+    return answers
