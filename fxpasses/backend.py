@@ -98,9 +98,8 @@ def explain(
             except BackendCompilerFailed as error:
                 inner = error.inner_exception
                 if isinstance(inner, FxpassesError) and not isinstance(inner, CompileError | TemplateError):
-                    raise inner from (
-                        inner.__cause__ if isinstance(inner, PassError) else None
-                    )  # bad input: say just that
+                    # Bad input: say just that. But where a pass failed, its author needs the traceback.
+                    raise inner from inner.__cause__ if isinstance(inner, PassError) else None
                 raise
 
     return run

@@ -69,8 +69,8 @@ class CompiledGraph(Runner):
 class CheckedGraph(CompiledGraph):
     """Under verify=True, if a pass changed the graph. It holds FX graphs, and so is never stored."""
 
-    def __init__(self, check: Callable[..., Any], *parts: Any) -> None:
-        super().__init__(*parts, storable=False)  # type: ignore[misc]
+    def __init__(self, check: Callable[..., Any], graph: CompiledGraph) -> None:
+        super().__init__(graph.executable, graph.plan, graph.programs, graph.preview, graph.passes, storable=False)
         self.check = check
 
     def __call__(self, args: list[Any]) -> list[Any]:

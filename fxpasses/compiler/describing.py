@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fxpasses.devices.base import DeviceBackend
 from fxpasses.diagnostics.notices import Notice
@@ -41,13 +42,14 @@ def describe(
             symbols = {**launches.hints, **traced}
             steps = zip(launches.steps, launches.footprints, strict=True)
             used = symbols_used([it.nbytes for it in launches.buffers]) | run.exact
+            own = [it for it in sizes if it.symbol in used]
             described[stage.name] = PartitionCode(
                 tuple(_step(step, footprint, partition, symbols) for step, footprint in steps),
                 tuple(ProductInfo(d.product, d.template, d.parameters, d.origin) for d in launches.decisions),
                 listings[launches],
                 _copied(executable, run, partition),
                 tuple(dict.fromkeys(call.name for call in run.exact_calls)),
-                tuple(_alone(it) if it.symbol in run.exact else it for it in sizes if it.symbol in used),
+                tuple(replace(it, low=it.value, top=it.value) if it.symbol in run.exact else it for it in own),
             )
     return described
 
@@ -93,7 +95,3 @@ def _sizes(executable: Executable, traced: Symbols, capture_sizes: Sequence[int]
     ranges = Ranges(executable, backend, None, capture_sizes).bounds(TunedExecutable(executable, backend), traced)
     ends = ((it, ranges.get(it.name, (traced[it.name],) * 2)) for it in symbols)
     return [SizeInfo(it.name, traced[it.name], low, top, it.high) for it, (low, top) in ends]
-
-
-def _alone(size: SizeInfo) -> SizeInfo:
-    return SizeInfo(size.symbol, size.value, size.value, size.value, size.most)

@@ -137,8 +137,9 @@ class Compiler:
         # A backward is compiled later, perhaps under other settings than those that its trace is filed under.
         storable = context.trace_key(self.cuts) == self.trace_key
         programs = generator.programs if context.runs_kernels else {}
-        parts = executable, split.plan, programs, preview, rewritten.infos
-        compiled = CheckedGraph(rewritten.check, *parts) if rewritten.check else CompiledGraph(*parts, storable)
+        compiled = CompiledGraph(executable, split.plan, programs, preview, rewritten.infos, storable)
+        if rewritten.check:
+            compiled = CheckedGraph(rewritten.check, compiled)
         self._start(compiled, context, seconds, from_cache=generator.builder.all_came_from_cache)
         return compiled
 

@@ -24,9 +24,9 @@ from fxpasses.compat.higher_order_ops import effect_of, triton_kernel_wrapper_fu
 from fxpasses.compat.operators import OpOverload, has_autocast_rule, is_inlined, is_triton_op, schema
 from fxpasses.compat.pytrees import tree_leaves
 from fxpasses.graphs import nodes
+from fxpasses.ops.copies import bytes_of
 from fxpasses.ops.facts import is_builtin
 from fxpasses.ops.names import every_overload, op_name
-from fxpasses.ops.spans import bytes_of
 
 log = logging.getLogger("fxpasses.cache")
 

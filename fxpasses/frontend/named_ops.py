@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -40,6 +40,10 @@ def protected(cuts: CutSet) -> Iterator[None]:
             elif is_builtin(op) and op_facts(op).written and not _has_named_functional_form(op, cuts):
                 stack.enter_context(intercepted(op, _refuse_in_place))
         yield
+
+
+def sparing_named_ops(decompositions: Mapping[Any, Any], cuts: CutSet) -> dict[Any, Any]:
+    return {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
 
 
 def restore_composites(gm: fx.GraphModule) -> None:

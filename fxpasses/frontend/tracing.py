@@ -92,7 +92,7 @@ def trace(
         inputs = enumerate(zip(gm.graph.find_nodes(op="placeholder"), example_inputs))
         static = frozenset(i for i, (n, x) in inputs if is_marked_static(n) or isinstance(x, torch.nn.Parameter))
         floats = _varying_floats(gm)
-    table = {op: rule for op, rule in decompositions.items() if op not in cuts.overloads}
+    table = named_ops.sparing_named_ops(decompositions, cuts)
     cache = cache if cache and can_store_traces() else None
     can_save = not any(isinstance(x, Tensor) and x.is_inference() for x in example_inputs)
     entries = entries_for(cache, gm, example_inputs, table, sorted(static), can_save) if cache else None

@@ -72,12 +72,16 @@ def equal(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second))
 
 
+def same_type(a: Tensor, b: Tensor) -> bool:
+    """Whether they agree in all that `described` says."""
+    return (a.dtype, a.device) == (b.dtype, b.device) and equal(a.shape, b.shape)
+
+
 def same_strides(a: Tensor, b: Tensor) -> bool:
     """Whether one tensor could stand for the other: same type, device, shape and order in memory."""
-    if (a.dtype, a.device) != (b.dtype, b.device) or {a.layout, b.layout} != {torch.strided}:
+    if {a.layout, b.layout} != {torch.strided} or not same_type(a, b):
         return False
-    strides = zip(a.shape, a.stride(), b.stride())
-    return equal(a.shape, b.shape) and all(equal([size], [1]) or equal([x], [y]) for size, x, y in strides)
+    return all(equal([size], [1]) or equal([x], [y]) for size, x, y in zip(a.shape, a.stride(), b.stride()))
 
 
 def same_elements(a: Tensor, b: Tensor) -> bool:

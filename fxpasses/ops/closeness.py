@@ -25,9 +25,8 @@ def difference(ours: Tensor, theirs: Tensor, tolerance: float) -> str | None:
         largest = sizes.max().item() if theirs.numel() else 0
         # A mask's stand-in for minus infinity would let any other element pass.
         is_mask = (theirs.real <= -_LEAST_MASK) & (sizes >= 0.99 * largest)
-        if is_mask.sum() > 1:
-            sizes = sizes.where(is_mask, sizes.where(~is_mask, 0).max())
-        bound = tolerance * (sizes if is_mask.sum() > 1 else largest) + math.ulp(0)
+        scale = sizes.where(is_mask, sizes.where(~is_mask, 0).max()) if is_mask.sum() > 1 else largest
+        bound = tolerance * scale + math.ulp(0)
         same = torch.isclose(ours, theirs, rtol=0, atol=0, equal_nan=True) | ((ours - theirs).abs() <= bound)
     else:
         same = ours == theirs

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxpasses.compat.tensor_internals import overlapping, storage_address
@@ -73,21 +72,3 @@ def _span_of(tensor: Tensor) -> int:
 def extent(size: Sequence[Any], stride: Sequence[Any]) -> Any:
     """How many elements of storage lie from a view's first to its last."""
     return 1 + sum((length - 1) * step for length, step in zip(size, stride))
-
-
-def on_copied_storages(values: Sequence[Any], which: Sequence[Any]) -> list[Any]:
-    """The values, with each tensor that lies in the storage of one of `which` moved to a copy of that storage."""
-    storages = (x.untyped_storage() for x in which if isinstance(x, Tensor))
-    copies = {address: it.clone() for address, it in {it.data_ptr(): it for it in storages}.items()}
-
-    def moved(x: Any) -> Any:
-        copy = copies.get(x.untyped_storage().data_ptr()) if isinstance(x, Tensor) else None
-        return x if copy is None else x.new_empty(0).set_(copy, x.storage_offset(), x.shape, x.stride())
-
-    return list(map(moved, values))
-
-
-def bytes_of(tensor: Tensor) -> bytes:
-    """Its elements, in order."""
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().flatten())
-    return flat.view(torch.uint8).numpy().tobytes()

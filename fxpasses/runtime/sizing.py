@@ -130,7 +130,7 @@ class SizedRun:
         return self.saved_hosts(list(self.step.places))
 
     def run(self, roots: Sequence[Tensor], each: EachStep = iter) -> None:
-        hosts = self.hosts if all(is_given_up(roots, *each) for each in self.overwritten) else frozenset()
+        hosts = self.hosts if all(is_given_up(roots, *place) for place in self.overwritten) else frozenset()
         self.sized.run(self.memory(roots), self.safety.invoke if self.safety else None, hosts, each)
 
     def rehearse(self, outside: Memory) -> None:

@@ -18,10 +18,10 @@ from fxpasses.executable.definition import Executable
 from fxpasses.executable.formulas import value_at
 from fxpasses.executable.plans import TensorRef
 from fxpasses.ops.closeness import difference, tolerance_for
+from fxpasses.ops.copies import cloned, on_copied_storages, zero_storage
 from fxpasses.ops.facts import only_allocates
 from fxpasses.ops.names import op_name
-from fxpasses.ops.nests import leaves, map_leaves
-from fxpasses.ops.spans import on_copied_storages
+from fxpasses.ops.nests import leaves
 from fxpasses.runtime.eager import run_eagerly
 from fxpasses.runtime.launching import Memory, SizedCall
 from fxpasses.runtime.sizing import SizedRun
@@ -43,15 +43,14 @@ def verified(run: SizedRun, name: str, reference: Executable) -> Callable[[Seque
         memory = run.memory(roots)
         for buffer, (root, _) in memory.items():
             if plan.buffers[buffer].role == "output":
-                _zero(root)  # as the ATen run does with `empty`
+                zero_storage(root)  # as the ATen run does with `empty`
         copies = _with_copies_of(memory, written)
         effects: dict[str, deque[Any]] = {}
 
         def invoke(call: SizedCall, arguments: Any) -> list[Tensor]:
             returned = call.function(*arguments[0], **arguments[1])
             if call.step.opaque or call.step.random:
-                snapshot = map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, (returned, arguments))
-                effects.setdefault(call.step.name, deque()).append((*snapshot, call.step.mutates))
+                effects.setdefault(call.step.name, deque()).append((*cloned((returned, arguments)), call.step.mutates))
             return call.allocated(returned)
 
         run.sized.run(dict(memory), invoke)
@@ -72,11 +71,6 @@ def verified(run: SizedRun, name: str, reference: Executable) -> Callable[[Seque
     return step
 
 
-def _zero(tensor: Tensor) -> None:
-    """Clears all of its memory, gaps included."""
-    tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).zero_()
-
-
 def _with_copies_of(memory: Memory, buffers: Set[int]) -> Memory:
     changing = [root for buffer, (root, _) in memory.items() if buffer in buffers]
     copies = on_copied_storages([root for root, _ in memory.values()], changing)
@@ -92,5 +86,5 @@ def _invoke_aten(effects: dict[str, deque[Any]], op: Any, args: Any, kwargs: Any
         return result
     result = op(*args, **kwargs)
     if only_allocates(op):
-        _zero(result)
+        zero_storage(result)
     return result

@@ -5,10 +5,12 @@ import logging
 import operator
 import os
 import sys
+import uuid
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 from torch import fx
@@ -18,6 +20,8 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 import fxpasses
 from fxpasses import FxpassesWarning, NotStorable, OptionError, PassError, VerificationError, rewrite
+from fxpasses.compat.probing import version_of
+from fxpasses.passes.users import keys
 from fxpasses.passes.users.keys import passes_key
 from fxpasses.passes.users.protocol import user_passes
 from tests.comparing import same
@@ -296,11 +300,19 @@ def test_the_key_covers_all_that_a_pass_can_reach(monkeypatch):
         for old in ("= 2", "3.0", "+ 4", "return 5", "=6", "=7", ": 8", "(9", "10.0", ", 11", "-12", ", 13")
     ]
     edits += [("aten.sin", "aten.cos"), ("bias + ", "bias - ")]
-    keys = {key(SOURCE.replace(old, new)) for old, new in edits}
-    assert len(keys | {key(SOURCE)}) == len(edits) + 1
+    edited = {key(SOURCE.replace(old, new)) for old, new in edits}
+    assert len(edited | {key(SOURCE)}) == len(edits) + 1
     assert key(SOURCE) == key("\n# A comment.\n" + SOURCE)
     assert key_of(retarget, by_fx) != key_of(by_fx, retarget)
     assert key_of(Inductors("1")) == key_of(Inductors("1")) != key_of(Inductors("2"))
+    assert key_of(Inductors(uuid.UUID(int=1))) == key_of(Inductors(uuid.UUID(int=1))) != key_of(Inductors(uuid.uuid4()))
+
+
+@pytest.mark.parametrize("package", ["numpy", "sympy"])
+def test_the_key_covers_the_versions_of_what_it_takes_by_name(monkeypatch, package):
+    before = key_of(each := lambda gm: np.sqrt(np.mean([2])))
+    monkeypatch.setattr(keys, "version_of", lambda name: "0.1" if name == package else version_of(name))
+    assert key_of(each) != before
 
 
 @dataclass
@@ -315,9 +327,17 @@ class Holding:
     ("each", "reason"),
     [
         (lambda gm: os.environ.get("MODE"), "uses os._Environ"),
-        (lambda gm: open("mode.txt"), "calls open"),
-        (lambda gm: hasattr(pytest, "mode"), "passes the module pytest around"),
-        (lambda gm: torch.load("scales.pt"), "calls torch.serialization.load"),
+        (lambda gm: open("mode.txt"), "uses _?io.open"),
+        (lambda gm: hasattr(pytest, "mode"), "takes the whole module pytest"),
+        (lambda gm: torch.load("scales.pt"), "uses torch.serialization.load"),
+        (lambda gm: torch.backends.cuda.matmul.allow_tf32, "uses torch.backends.cuda"),
+        (lambda gm: torch.get_float32_matmul_precision(), "uses torch.get_float32_matmul_precision"),
+        (lambda gm: torch.is_autocast_enabled(), "uses torch.is_autocast_enabled"),
+        (lambda gm: torch.cuda.device_count(), "uses torch.cuda.device_count"),
+        (lambda gm: torch.distributed.get_world_size(), "uses torch.distributed"),
+        (lambda gm: np.random.default_rng(), "uses numpy.random"),
+        (lambda gm: np.random.rand(), "uses numpy.random"),
+        (Holding(torch), "takes the whole module torch"),
         (lambda gm: Holding.__subclasses__(), "uses __subclasses__"),
         (Holding(io.StringIO()), "uses _io.StringIO"),
         (Holding(it for it in ()), "holds a generator"),
@@ -349,6 +369,28 @@ def test_an_edited_pass_is_a_miss_and_one_with_no_key_is_never_cached(target, ca
     with caplog.at_level(logging.INFO, "fxpasses.cache"):
         assert [run(Inductors(None)) for _ in range(2)] == [(None, 0, 0)] * 2
     assert "not caching this graph, because the pass Inductors has a uuid() that gives None" in caplog.text
+
+
+def test_a_pass_that_draws_is_never_cached_but_one_that_adds_a_random_op_is(target, caplog):
+    def scale_at_random(gm):
+        for node in calls_of(gm.graph, aten.mul.Tensor):
+            node.update_arg(1, torch.rand((), device=device).item())
+
+    def run(each, seed):
+        torch.compiler.reset()
+        torch.manual_seed(seed)
+        before = fxpasses.stats().cache_hits
+        result = target.compile(lambda x: x.sin() * 0.375, options={"passes": [each]})(x)
+        return result, fxpasses.stats().cache_hits - before
+
+    x = torch.randn(7, device=(device := target.device))
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        expected = x.sin() * torch.rand((), device=device)
+        same(run(scale_at_random, seed), (expected, 0))
+    assert "not caching this graph, because the pass scale_at_random draws random numbers" in caplog.text
+    noisy = rewrite(torch.sin, lambda x: x + torch.rand_like(x), (x,))
+    assert [run(noisy, seed)[1] for seed in (1, 2)] == [0, 1]
 
 
 def test_a_saved_model_never_loses_its_passes_in_silence(kernel_target):

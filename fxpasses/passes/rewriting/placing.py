@@ -21,7 +21,6 @@ from fxpasses.graphs.editing import NodeBuilder, refresh_alias
 from fxpasses.graphs.nodes import is_by_strides, storages, value
 from fxpasses.graphs.tracing import laid_out_as
 from fxpasses.ops.facts import OpCall, is_builtin, op_facts
-from fxpasses.ops.tables import COPIES
 from fxpasses.passes.rewriting.binding import results_of
 from fxpasses.passes.rewriting.search import Fault, Pairing, Pattern
 from fxpasses.passes.rewriting.terms import (
@@ -207,7 +206,7 @@ def commit(graph: Terms, site: Site, build: NodeBuilder, results: Sequence[fx.No
         old.replace_all_uses_with(node)
         _refresh_aliases(node)
     for node in reversed(site.members):
-        _erase(node)
+        _erase(graph, node)
     graph.written |= changed | storages([value(nodes.written_by(node)) for node in added])
     graph.forget(retired)
 
@@ -233,20 +232,15 @@ def _refresh_aliases(node: fx.Node) -> None:
             _refresh_aliases(user)
 
 
-def _erase(node: fx.Node) -> None:
+def _erase(graph: Terms, node: fx.Node) -> None:
     """With the views and copies of it that only the match read, and those of its arguments."""
     for user in list(node.users):
-        _erase(user)
-    if not is_erased(node):
-        arguments = node.all_input_nodes
-        node.graph.erase_node(node)
-        for it in arguments:
-            _erase_if_unused(it)
-
-
-def _erase_if_unused(node: fx.Node) -> None:
-    passes_on = is_number(node) or (aliased_argument(node) and not nodes.written_by(node))
-    passes_on = passes_on or (is_builtin(node.target) and op_facts(node.target).name in COPIES)
-    if not node.users and not is_erased(node) and node.op == "call_function" and passes_on:
-        if not node.meta.get("unbacked_bindings"):
-            _erase(node)
+        _erase(graph, user)
+    if is_erased(node):
+        return
+    arguments = node.all_input_nodes
+    node.graph.erase_node(node)
+    for it in arguments:
+        is_unused = it.op == "call_function" and not it.users and not it.meta.get("unbacked_bindings")
+        if is_unused and not is_erased(it) and not graph.is_real(it, Sight.CASTS):
+            _erase(graph, it)

@@ -103,19 +103,8 @@ class Rewrite(Keyed):
 
     def _forms(self, gm: fx.GraphModule, graph: Terms, is_functional: bool) -> list[tuple[Pattern, Dialect]]:
         """The pattern in each dialect that the graph may be in. The one that has the most of its ops comes first."""
-        calls = gm.graph.nodes
-        if DIALECT in gm.meta:
-            dialects = [gm.meta[DIALECT]]
-        elif is_functional and (table := inductors_decompositions()):
-            dialects = [Dialect(table, functional=True, is_compiled=True)]
-        else:
-            ways = [False] * (not is_functional and not any(it.target in nodes.FUNCTIONALIZED for it in calls))
-            writes = (it for it in calls if nodes.written_by(it) and it.target is not aten.copy_.default)
-            ways += [True] * (not ways or not any(writes))
-            dialects = [Dialect(table, functional) for functional in ways for table in ({}, _core(), decompositions())]
-            dialects[1:1] = [Dialect(whole_composites=True)] * (False in ways)
-        kinds, forms = {graph[node].kind for node in calls}, dict[str, tuple[Pattern, Dialect]]()
-        for dialect in dialects:
+        kinds, forms = {graph[node].kind for node in gm.graph.nodes}, dict[str, tuple[Pattern, Dialect]]()
+        for dialect in _dialects(gm, is_functional):
             traced = self._on_examples("pattern", dialect)
             if (rough := Pattern(traced, Sight.CASTS)).real:
                 forms.setdefault(traced.code, (rough, dialect))
@@ -170,6 +159,20 @@ class Rewrite(Keyed):
                 f"No op of the pattern {name} takes its argument {min(unknown)} as it is, so a match could not tell "
                 "its value. Make the argument what the op gets, such as `1 / n` for n, or close over it."
             )
+
+
+def _dialects(gm: fx.GraphModule, is_functional: bool) -> list[Dialect]:
+    """Those that the graph may be in, the plainest first."""
+    if DIALECT in gm.meta:
+        return [gm.meta[DIALECT]]
+    if is_functional and (table := inductors_decompositions()):
+        return [Dialect(table, functional=True, is_compiled=True)]
+    functional = [Dialect(table, functional=True) for table in ({}, _core(), decompositions())]
+    if is_functional or any(node.target in nodes.FUNCTIONALIZED for node in gm.graph.nodes):
+        return functional
+    plain = [Dialect(), Dialect(whole_composites=True), Dialect(_core()), Dialect(decompositions())]
+    writes = any(nodes.written_by(node) and node.target is not aten.copy_.default for node in gm.graph.nodes)
+    return plain if writes else plain + functional
 
 
 def _fake_like(x: Tensor, device: torch.device, mode: FakeTensorMode) -> Tensor:

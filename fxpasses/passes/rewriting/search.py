@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from fxpasses.compat.fake_tensors import real_tensors
 from fxpasses.compat.symbolic_sizes import float_hint, is_symbolic
-from fxpasses.graphs.nodes import aten, attribute, equal, is_by_strides, same_strides, value
+from fxpasses.graphs.nodes import aten, attribute, described, equal, is_by_strides, same_strides, value
 from fxpasses.ops.tables import COMMUTATIVE
 from fxpasses.passes.rewriting.terms import (
     ITEM,
@@ -182,11 +182,9 @@ class Search:
             return None if _same_constant(ours, theirs) else "holds other values than the pattern's constant"
         if theirs not in self.eligible:
             return "came of an earlier match"
-        if self.inputs is None or not isinstance(value(ours), Tensor):
-            return None
-        types = [(x.dtype, x.device) for x in value([theirs, ours]) if isinstance(x, Tensor)]
-        if len(types) == 2 and types[0] != types[1]:
-            return "gives {} on {}, where the pattern gives {} on {}".format(*types[0], *types[1])
+        kinds = {(x.dtype, x.device) for x in value([ours, theirs]) if isinstance(x, Tensor)}
+        if self.inputs is not None and len(kinds) > 1:
+            return f"gives {described(value(theirs))}, where the pattern gives {described(value(ours))}"
         return None
 
     def _operands(

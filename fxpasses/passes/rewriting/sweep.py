@@ -18,7 +18,7 @@ from fxpasses.compat.symbolic_sizes import has_symbolic_sizes
 from fxpasses.diagnostics.records import NearMiss
 from fxpasses.diagnostics.wording import first_line_of
 from fxpasses.graphs.editing import NodeBuilder
-from fxpasses.graphs.nodes import described, equal, value
+from fxpasses.graphs.nodes import described, same_type, value
 from fxpasses.graphs.sources import source_line
 from fxpasses.graphs.tracing import Dialect, insert
 from fxpasses.passes.rewriting.binding import Arguments, results_of, written_inputs
@@ -141,7 +141,7 @@ class Sweep:
         if written - wanted:
             traced = self._trace(self.recipe.replacement, dialect, arguments, True, frozenset(written - wanted))
         for ours, theirs in zip(value(results_of(pattern.gm)), value(results_of(traced)), strict=True):
-            if (ours.dtype, ours.device) != (theirs.dtype, theirs.device) or not equal(ours.shape, theirs.shape):
+            if not same_type(ours, theirs):
                 return f"the replacement gives {described(theirs)}, where the pattern gives {described(ours)}"
         return traced
 

@@ -16,6 +16,7 @@ import re
 import sys
 import threading
 import types
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,22 +34,32 @@ from fxpasses.compat.operators import (
     namespace_name,
     schema,
 )
+from fxpasses.compat.probing import version_of
 from fxpasses.errors import NotStorable
+from fxpasses.ops.copies import bytes_of
 from fxpasses.ops.facts import is_builtin
 from fxpasses.ops.names import every_overload, op_name
-from fxpasses.ops.spans import bytes_of
 from fxpasses.passes.users.protocol import Keyed, UserPass
 
-# Their versions are in every key already, and what they compute depends on nothing outside the process.
+# The key has their versions, and what they compute follows from their arguments.
 _TRUSTED = frozenset(
     """torch fxpasses triton sympy numpy builtins abc bisect collections contextlib copy copyreg dataclasses enum
     functools heapq inspect itertools logging math numbers operator re reprlib string textwrap types typing
     typing_extensions warnings""".split()
 )
-_REACHING_OUTSIDE = frozenset("open input eval exec globals __import__ load loadtxt fromfile from_file".split())
+# But these parts of them read files, torch's settings, the machine, the process group or a random state.
+_REACHING_OUTSIDE = re.compile(
+    r"""
+      .*\.(open|input|eval|exec|globals|__import__|load|loadtxt|fromfile|from_file)
+    | (numpy\.random|sympy\.core\.random|torch\.(accelerator|backends|cuda|distributed|random))(\..*)?
+    | torch(\._C)?\._?(get_\w+|\w+_enabled)
+    | builtins | numpy | torch  # whole modules, through which any of those could be reached
+    """,
+    re.VERBOSE,
+)
 _REFLECTION = ("__subclasses__", "__globals__")
 _SAID_BY_REPR = (
-    *(type(None), type(...), bool, int, float, complex, str, bytes, range, slice, re.Pattern),
+    *(type(None), type(...), bool, int, float, complex, str, bytes, range, slice, re.Pattern, uuid.UUID),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Tag, torch.finfo, torch.iinfo),
 )
 _STATELESS = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
@@ -69,11 +80,20 @@ def passes_key(passes: Sequence[UserPass]) -> str:
             raise NotStorable(f"the pass {each.name} {reason}") from None
         except RecursionError:
             raise NotStorable(f"the pass {each.name} holds objects that are nested too deeply") from None
-    return digest(sys.version_info[:2], parts)
+    return digest(sys.version_info[:2], version_of("numpy"), version_of("sympy"), parts)
 
 
-def _is_trusted(module: str | None) -> bool:
-    return (module or "").partition(".")[0].lstrip("_") in _TRUSTED
+def _is_trusted(path: str) -> bool:
+    return path.partition(".")[0].lstrip("_") in _TRUSTED and not _REACHING_OUTSIDE.fullmatch(path)
+
+
+def _is_said_by_name(path: str, has_code: bool = True) -> bool:
+    """If not, it is the user's own, and is keyed by its code. Raises NotStorable if neither would do."""
+    if _is_trusted(path):
+        return True
+    if not has_code or path.partition(".")[0] in _TRUSTED | sys.stdlib_module_names:
+        raise NotStorable(f"uses {path}, whose results may change")
+    return False
 
 
 class _Walker:
@@ -98,7 +118,7 @@ class _Walker:
         match x:
             case types.ModuleType():
                 if not _is_trusted(x.__name__) and not namespace_name(x):
-                    raise NotStorable(f"passes the module {x.__name__} around, so that any of it may be read")
+                    raise NotStorable(f"takes the whole module {x.__name__}, so that any of it may be read")
                 return x.__name__
             case type():
                 return self._class(x)
@@ -110,10 +130,10 @@ class _Walker:
                 return repr(x), self.key(type(x))
             case Tensor():
                 return self._tensor(x)
-            case _ if callable(uuid := getattr(x, "uuid", None)):
-                if (own := uuid()) is None:
+            case _ if callable(getattr(x, "uuid", None)):
+                if (own := x.uuid()) is None:
                     raise NotStorable("has a uuid() that gives None")
-                return type(x).__qualname__, own if isinstance(own, str | bytes) else self._uuid(own)
+                return type(x).__qualname__, self.key(own)
             case Keyed():
                 return self.key(x.key_parts())
             case types.FunctionType():
@@ -122,10 +142,8 @@ class _Walker:
                 return self.key((x.__func__, x.__self__))
             case types.BuiltinFunctionType() if not isinstance(x.__self__, types.ModuleType | None):
                 return x.__name__, self.key(x.__self__)
-            case types.BuiltinFunctionType():
-                if not _is_trusted(x.__module__) or x.__name__ in _REACHING_OUTSIDE:
-                    raise NotStorable(f"calls {x.__name__}, whose results may change")
-                return x.__module__, x.__name__
+            case _ if isinstance(x, types.BuiltinFunctionType) or "cython_function" in type(x).__name__:
+                return _is_said_by_name(path := f"{x.__module__}.{x.__name__}", has_code=False) and path
             case types.MethodDescriptorType() | types.WrapperDescriptorType():
                 return x.__name__, self.key(x.__objclass__)
             case staticmethod() | classmethod() | functools.cached_property() | property():
@@ -133,9 +151,6 @@ class _Walker:
             case _ if hasattr(x, "cache_info") and hasattr(x, "__wrapped__"):
                 return self.key(x.__wrapped__)
         return self._object(x)
-
-    def _uuid(self, own: Any) -> Any:
-        return str(own) if type(own).__module__ == "uuid" else self.key(own)
 
     def _object(self, x: Any) -> Any:
         if isinstance(x, set | frozenset):
@@ -152,10 +167,8 @@ class _Walker:
         return self.key((type(x), state, getattr(x, "__dict__", None)))
 
     def _class(self, kind: type) -> Any:
-        if _is_trusted(kind.__module__):
-            return kind.__module__, kind.__qualname__
-        if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
-            raise NotStorable(f"uses {kind.__module__}.{kind.__qualname__}, whose results may change")
+        if _is_said_by_name(path := f"{kind.__module__}.{kind.__qualname__}"):
+            return path
         members = [
             self.key(pair) for pair in vars(kind).items() if pair[0] not in _BOOKKEEPING and not _is_a_field(pair[1])
         ]
@@ -164,14 +177,10 @@ class _Walker:
     def _function(self, function: types.FunctionType) -> Any:
         module, code = function.__globals__.get("__name__", ""), function.__code__
         cells = [_contents(cell) for cell in function.__closure__ or ()]
-        if _is_trusted(module) and function.__name__ in _REACHING_OUTSIDE:
-            raise NotStorable(f"calls {module}.{function.__name__}, whose results may change")
         if module == "functools" and hasattr(function, "registry"):  # of singledispatch
             return self.key(dict(function.registry))
-        if _is_trusted(module):  # but it may be a wrapper around one of the user's
+        if _is_said_by_name(f"{module}.{code.co_name}"):  # but it may be a wrapper around one of the user's
             return module, code.co_name, self.key(cells) if "__class__" not in code.co_freevars else None
-        if module.partition(".")[0] in sys.stdlib_module_names:
-            raise NotStorable(f"calls {module}.{function.__name__}, whose results may change")
         codes = list(_codes(code))
         if name := next((name for it in codes for name in it.co_names if name in _REFLECTION), None):
             raise NotStorable(f"uses {name}, whose results may change")

@@ -16,24 +16,23 @@ from fxpasses.compat.higher_order_ops import auto_functionalized_v2
 from fxpasses.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket, is_inlined
 from fxpasses.compat.pattern_tracing import faking_constants
 from fxpasses.compat.symbolic_sizes import is_symbolic, new_fake_mode
-from fxpasses.compat.tensor_internals import write_count
 from fxpasses.diagnostics.records import PassInfo
 from fxpasses.diagnostics.wording import first_line_of, plural
 from fxpasses.errors import PassError
 from fxpasses.graphs import nodes
 from fxpasses.graphs.editing import NodeBuilder, replace
 from fxpasses.graphs.metadata import fake_modes, recompute, stale_nodes, stamps
-from fxpasses.graphs.nodes import described, equal, same_strides, storages, value
+from fxpasses.graphs.nodes import described, equal, same_strides, same_type, storages, value
 from fxpasses.graphs.tracing import DIALECT, Dialect, insert, laid_out_as
 from fxpasses.ops.names import op_name
 from fxpasses.ops.nests import leaves, map_leaves
 from fxpasses.passes.users.protocol import REWRITES, UserPass
 
 
-def run_pass(each: UserPass, gm: fx.GraphModule, dialect: Dialect) -> tuple[list[PassInfo], bool]:
-    """Changes `gm` in place. Returns what there is to report, and whether the graph is now another."""
+def run_pass(each: UserPass, gm: fx.GraphModule, dialect: Dialect) -> list[PassInfo]:
+    """Changes `gm` in place, and returns what there is to report."""
     graph = gm.graph
-    mode, before, shape = next(iter(fake_modes(graph)), None) or new_fake_mode(), stamps(graph), _shape(graph)
+    mode, before = next(iter(fake_modes(graph)), None) or new_fake_mode(), stamps(graph)
     inputs = [(node, dict(node.meta)) for node in graph.find_nodes(op="placeholder")]
     outputs, output_meta = value(list(leaves(graph.output_node().args))), dict(graph.output_node().meta)
     arguments = {node: (node.target, value(_read_by_strides(node))) for node in graph.nodes}
@@ -58,7 +57,7 @@ def run_pass(each: UserPass, gm: fx.GraphModule, dialect: Dialect) -> tuple[list
                 _settle(node, dialect, mode)
         with _blaming(each, "changed the graph's results:"):
             _restore_outputs(graph, outputs, mode)
-    return rewrites or [PassInfo(each.name)], _shape(graph) != shape
+    return rewrites or [PassInfo(each.name)]
 
 
 @contextmanager
@@ -68,15 +67,6 @@ def _blaming(each: UserPass, what: str) -> Iterator[None]:
     except Exception as error:
         kind = f"{type(error).__name__}: " if what == "raised" else ""
         raise PassError(f"The pass {each.name} {what} {kind}{first_line_of(error)}") from error
-
-
-def _shape(graph: fx.Graph) -> list[Any]:
-    held = map(nodes.attribute, graph.find_nodes(op="get_attr"))
-    constants = [
-        _shape(it.graph) if isinstance(it, fx.GraphModule) else (id(it), isinstance(it, Tensor) and write_count(it))
-        for it in held
-    ]
-    return [constants, *((node, node.target, repr(node.args), repr(node.kwargs)) for node in graph.nodes)]
 
 
 def _adopt(each: UserPass, gm: fx.GraphModule, result: Any) -> None:
@@ -189,8 +179,7 @@ def _restore_outputs(graph: fx.Graph, before: Sequence[Any], mode: FakeTensorMod
         new = value(node)
         if not isinstance(old, Tensor) and not isinstance(new, Tensor):
             continue
-        is_alike = isinstance(old, Tensor) and isinstance(new, Tensor) and equal(old.shape, new.shape)
-        if not is_alike or (old.dtype, old.device) != (new.dtype, new.device):
+        if not (isinstance(old, Tensor) and isinstance(new, Tensor) and same_type(old, new)):
             raise ValueError(f"output {i} is {described(new)}, and was {described(old)}")
         (own,) = storages(new)
         is_shared = origins.setdefault(own, {own} if own in inputs else storages(old)) != storages(old)

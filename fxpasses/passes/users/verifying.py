@@ -16,12 +16,13 @@ from torch import Tensor, fx
 
 from fxpasses.compat.fake_tensors import TorchDispatchMode
 from fxpasses.compat.operators import OpOverload
+from fxpasses.compat.tensor_internals import write_count
 from fxpasses.errors import VerificationError
-from fxpasses.graphs.nodes import value, written_by
+from fxpasses.graphs.nodes import attribute, value, written_by
 from fxpasses.ops.closeness import difference, tolerance_for
+from fxpasses.ops.copies import cloned, on_copied_storages, zero_storage
 from fxpasses.ops.facts import OpCall, is_builtin, only_allocates
-from fxpasses.ops.nests import leaves, map_leaves
-from fxpasses.ops.spans import on_copied_storages
+from fxpasses.ops.nests import leaves
 
 Version = tuple[str, fx.GraphModule]  # the pass that it came of, and the graph
 
@@ -34,28 +35,43 @@ class _Outcome:
     result: Any
 
 
-def checked_call(versions: Sequence[Version], run: Callable[[list[Any]], Any], args: list[Any]) -> Any:
-    """The first version is the graph before any pass."""
-    inputs = on_copied_storages(args, args)
-    with _Listener() as listener:
-        results = run(args)
-    fakes = leaves([value(node) for _, gm in versions for node in gm.graph.nodes])
-    dtypes = {x.dtype for x in fakes if isinstance(x, Tensor)}
-    # A fused op may round another way, and so come to the neighbouring step of a quantized value.
-    quantizes = any(map(_quantizes, (node for _, gm in versions for node in gm.graph.nodes)))
-    compare = partial(_difference, tolerance_for(dtypes | ({torch.bfloat16} if quantizes else set())), quantizes)
-    devices = {x.device.index for x in args if isinstance(x, Tensor) and x.is_cuda}
-    expected: dict[str, Any] = {}
-    for name, gm in versions:
-        own = on_copied_storages(inputs, inputs)
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type="cuda"):  # for the draws in control flow
-            outputs = leaves(_Rerun(gm, list(listener.outcomes), compare).run(*own))
-        found = {f"output {i}": x for i, x in enumerate(outputs)} | {f"input {i}": x for i, x in enumerate(own)}
-        for what, theirs in expected.items():
-            if isinstance(theirs, Tensor) and (fault := compare(found[what], theirs)):
-                raise VerificationError(f"The pass {name} changes the graph's results: in its {what}, {fault}.")
-        expected = found
-    return results
+def outline(graph: fx.Graph) -> list[Any]:
+    """Equal before and after a pass that has changed nothing."""
+    held = map(attribute, graph.find_nodes(op="get_attr"))
+    constants = [
+        outline(it.graph) if isinstance(it, fx.GraphModule) else (id(it), isinstance(it, Tensor) and write_count(it))
+        for it in held
+    ]
+    return [constants, *((node, node.target, repr(node.args), repr(node.kwargs)) for node in graph.nodes)]
+
+
+class PassCheck:
+    def __init__(self, versions: Sequence[Version]) -> None:
+        """The first version is the graph before any pass."""
+        self.versions = versions
+        every = [node for _, gm in versions for node in gm.graph.nodes]
+        dtypes = {x.dtype for x in leaves(value(every)) if isinstance(x, Tensor)}
+        # A fused op may round another way, and so come to the neighbouring step of a quantized value.
+        quantizes = any(map(_quantizes, every))
+        tolerance = tolerance_for(dtypes | {torch.bfloat16} if quantizes else dtypes)
+        self.compare = partial(_difference, tolerance, quantizes)
+
+    def __call__(self, run: Callable[[list[Any]], Any], args: list[Any]) -> Any:
+        inputs = on_copied_storages(args, args)
+        with _Listener() as listener:
+            results = run(args)
+        devices = {x.device.index for x in inputs if isinstance(x, Tensor) and x.is_cuda}
+        expected: dict[str, Any] = {}
+        for name, gm in self.versions:
+            own = on_copied_storages(inputs, inputs)
+            with torch.no_grad(), torch.random.fork_rng(devices, device_type="cuda"):  # for the draws in control flow
+                outputs = leaves(_Rerun(gm, list(listener.outcomes), self.compare).run(*own))
+            found = {f"output {i}": x for i, x in enumerate(outputs)} | {f"input {i}": x for i, x in enumerate(own)}
+            for what, theirs in expected.items():
+                if isinstance(theirs, Tensor) and (fault := self.compare(found[what], theirs)):
+                    raise VerificationError(f"The pass {name} changes the graph's results: in its {what}, {fault}.")
+            expected = found
+        return results
 
 
 def _is_narrow(x: Any) -> bool:
@@ -79,10 +95,6 @@ def _runs_once(op: Any, args: Any, kwargs: Any) -> bool:
     return isinstance(op, OpOverload) and (not is_builtin(op) or OpCall(op, args, kwargs).draws())
 
 
-def _snapshot(nest: Any) -> Any:
-    return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, nest)
-
-
 class _Listener(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -94,9 +106,9 @@ class _Listener(TorchDispatchMode):
         if not _runs_once(func, args, kwargs := kwargs or {}):
             return func(*args, **kwargs)
         call = OpCall(func, args, kwargs)
-        arguments = _snapshot(list(leaves(call.by_name())))
+        arguments = cloned(list(leaves(call.by_name())))
         result = func(*args, **kwargs)
-        self.outcomes.append(_Outcome(func, arguments, *_snapshot([list(leaves(call.written())), result])))
+        self.outcomes.append(_Outcome(func, arguments, *cloned([list(leaves(call.written())), result])))
         return result
 
 
@@ -110,8 +122,8 @@ class _Rerun(fx.Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if only_allocates(target):
-            storage = (result := target(*args, **kwargs)).untyped_storage()
-            self.blank[storage.data_ptr()] = storage.fill_(0)
+            zero_storage(result := target(*args, **kwargs))
+            self.blank[result.untyped_storage().data_ptr()] = result  # held, so that no other gets its address
             return result
         call = OpCall(target, args, kwargs) if isinstance(target, OpOverload) else None
         written = [x for x in leaves(call.written()) if x is not None] if call else []
@@ -122,7 +134,7 @@ class _Rerun(fx.Interpreter):
             return target(*args, **kwargs)
         for x, after in zip(written, (x for x in known.written if x is not None), strict=True):
             x.copy_(after)
-        return _snapshot(known.result)
+        return cloned(known.result)
 
     def _outcome_of(self, call: OpCall) -> _Outcome | None:
         given = list(leaves(call.by_name()))
