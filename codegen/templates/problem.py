@@ -61,7 +61,7 @@ class Problem:
         problem = cls(product.op, a.dtype, batch, m, n, k, symbolic, left, right, fused, tf32, layout, *facts)
         if (formula := product.formula) is None:
             return problem
-        layout += f" {formula.name}_bits={formula.bits:.3g}/{formula.run}{'t' * formula.across}"
+        layout += f" {formula.name}_bits={formula.bits:.3g}/{formula.run}{'t' * formula.across}{'s' * formula.shuffled}"
         traits = {name: getattr(formula, name) for name in ("bits", "run", "across", "shuffled")}
         return replace(problem, layout=layout, formula=formula.name, **traits)
 
