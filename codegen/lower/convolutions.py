@@ -44,36 +44,38 @@ def _patches(builder: Builder, x: View, weight: View, out: View) -> tuple[View, 
     return replace(patches, sizes=(product(places), length), strides=(length, 1)), matrix
 
 
+def _as_product(builder: Builder, out: View, x: View, weight: View, bias: View | None, is_dilated: bool) -> Any:
+    """For windows that lie side by side. None if the library is the better choice.
+
+    Cutting patches takes a copy, and pays unless the library can read the image as it lies, 16 bytes of channels at a
+    time.
+    """
+    op, pixels, result = "mm" if bias is None else "addmm", _pixels(x), _pixels(out)
+    if set(weight.sizes[2:]) == {1}:
+        matrix = replace(weight, sizes=weight.sizes[1::-1], strides=weight.strides[1::-1])
+        return matrix_product(builder, op, result, pixels, matrix, bias, 1, 1) if pixels and result else None
+    suits_library = pixels is not None and hint(x.sizes[1]) * x.dtype.itemsize % WIDEST_ACCESS == 0
+    if is_dilated or suits_library or not (found := _patches(builder, x, weight, out)):
+        return None
+    rows = result or builder.allocate((found[0].sizes[0], out.sizes[1]), out.dtype)
+    matrix_product(builder, op, rows, *found, bias, 1, 1)
+    batch, *image, channel = dense_strides((out.sizes[0], *out.sizes[2:], out.sizes[1]))
+    return out if result else builder.define(out, replace(rows, sizes=out.sizes, strides=(batch, channel, *image)).load)
+
+
 @rule(aten.convolution.default)
 def _convolution(builder: Builder, out: View, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
     """A 1x1 convolution of a channels-last image is a product, and so can take an epilogue.
 
-    So is one that cuts an image into patches. That takes a copy, and pays unless the library can read the image
-    as it lies, 16 bytes of channels at a time.
-
-    float32 stays with the library, where convolutions have a TF32 setting of their own.
+    So is one that cuts an image into patches. float32 stays with the library, where convolutions have a TF32 setting
+    of their own.
     """
     stride, padding, dilation, transposed, _, groups = settings
-    window, op = list(weight.sizes[2:]), "mm" if bias is None else "addmm"
+    window = list(weight.sizes[2:])
     are_apart = per_dimension(stride, len(window)) == window and set(padding) == {0}
-    if are_apart and not transposed and groups == 1 and out.dtype in HALVES and x.numel != 0:
-        pixels, result = _pixels(x), _pixels(out)
-        if set(window) == {1} and pixels is not None and result is not None:
-            matrix = replace(weight, sizes=weight.sizes[1::-1], strides=weight.strides[1::-1])
-            return matrix_product(builder, op, result, pixels, matrix, bias, 1, 1)
-        suits_library = pixels is not None and hint(x.sizes[1]) * x.dtype.itemsize % WIDEST_ACCESS == 0
-        if (
-            set(window) != {1}
-            and set(dilation) == {1}
-            and not suits_library
-            and (found := _patches(builder, x, weight, out))
-        ):
-            rows = result or builder.allocate((found[0].sizes[0], out.sizes[1]), out.dtype)
-            matrix_product(builder, op, rows, *found, bias, 1, 1)
-            order = (0, *range(2, len(out.sizes)), 1)
-            steps = dict(zip(order, dense_strides([out.sizes[dim] for dim in order]), strict=True))
-            image = replace(rows, sizes=out.sizes, strides=tuple(steps[dim] for dim in range(len(order))))
-            return out if result else builder.define(out, image.load)
+    can_be_product = are_apart and not transposed and groups == 1 and out.dtype in HALVES and x.numel != 0
+    if can_be_product and (result := _as_product(builder, out, x, weight, bias, set(dilation) != {1})) is not None:
+        return result
     if bias is None or not out.dtype.is_floating_point:
         return NotImplemented
     # cuDNN takes no bias, so eager too rounds the sum and then adds it, in a kernel of its own.
