@@ -29,7 +29,7 @@ def caption(standing: Standing) -> str:
 
 
 def draw(race: dict[str, Any]) -> str:
-    bars = [(one.label, one.peer["us"] / one.ours["us"], caption(one)) for one in standings(race["rows"])]
+    bars = [(one.label, one.ratio, caption(one)) for one in standings(race["rows"])]
     if not bars:
         raise ValueError("no workload has times for both fxpasses and a peer")
     largest = max(1.0, *(ratio for _, ratio, _ in bars))

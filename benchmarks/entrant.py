@@ -6,7 +6,7 @@ import gc
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -167,7 +167,7 @@ def ask(method: Callable[[Entrant], Any]) -> Any:
 
 
 def one_by_one(
-    make_workload: Callable[[], Workload], jobs: dict[tuple[str, str], Callable[[Entrant], Row]], patience: float
+    make_workload: Callable[[], Workload], jobs: Mapping[tuple[str, str], Callable[[Entrant], Row]], patience: float
 ) -> Iterator[tuple[str, str, Row | Failure]]:
     """Runs each job, keyed by a turn and a contender, in a new process that has the machine to itself.
 

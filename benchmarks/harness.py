@@ -1,4 +1,4 @@
-"""What the GPU benchmarks share: their command line, their tables, and a few measurements."""
+"""What the benchmarks share: their command line, their tables, and a few measurements."""
 
 from __future__ import annotations
 
@@ -55,25 +55,21 @@ class Results:
             raise SystemExit("This benchmark needs a CUDA device, and none is available.")
         self.path = path
         self.rows: list[Row] = []
-        self.failures: set[str] = set()
+        self.exit_status = 0
         self.machine = {"card": torch.cuda.get_device_name(), "torch": version("torch"), "triton": version("triton")}
         print("{card}, torch {torch}, triton {triton}".format(**self.machine), flush=True)
 
     def add(self, labels: Row, figures: Row | Failure) -> Row:
         if isinstance(figures, Failure):
             print(f"FAILED {' '.join(map(str, labels.values()))}: {figures.summary}", flush=True)
-            if not self.failures:  # one trace is a lead; dozens would bury the table
+            if not self.exit_status:  # one trace is a lead; dozens would bury the table
                 print(figures.trace[-1500:], flush=True)
-            self.failures.add(figures.summary)
+            self.exit_status = 1
             figures = {"failed": figures.summary, "trace": figures.trace}
         self.rows.append(labels | figures)
         if self.path:
             self.path.write_text(json.dumps(self.machine | {"rows": self.rows}, indent=1))
         return self.rows[-1]
-
-    @property
-    def exit_status(self) -> int:
-        return int(bool(self.failures))
 
 
 class Table:

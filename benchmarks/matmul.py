@@ -18,6 +18,7 @@ from torch import Tensor
 from benchmarks.gputime import Case, Comparison, make_case_parser, randn, time_cases
 from benchmarks.harness import Results, Row
 from benchmarks.kernels import swiglu
+from benchmarks.quantized_workloads import EIGHT_B
 from benchmarks.workloads import LLAMA_1B, SMOL_135M
 
 SPLIT_K_SHAPES = [
@@ -28,7 +29,7 @@ SPLIT_K_SHAPES = [
     (128, 128, 65536),
     (256, 256, 65536),
 ]
-DECODERS = {"135m": SMOL_135M, "1b": LLAMA_1B, "8b": {"width": 4096, "hidden": 14336, "heads": 32, "kv_heads": 8}}
+DECODERS = {"135m": SMOL_135M, "1b": LLAMA_1B, "8b": EIGHT_B}
 ROWS = (1, 4, 16, 64, 256, 2048)
 
 

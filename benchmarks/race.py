@@ -138,6 +138,10 @@ class Standing(NamedTuple):
     peer: Row  # the fastest
     peers: dict[str, Row]
 
+    @property
+    def ratio(self) -> float:
+        return self.peer["us"] / self.ours["us"]
+
 
 def standings(rows: list[Row]) -> list[Standing]:
     """Each right result of fxpasses beside its peers': pieces with pieces, whole with whole, eager with both."""
@@ -171,8 +175,9 @@ def print_standings(rows: list[Row]) -> None:
     columns += [("ratio", "#.3g"), ("error".rjust(9), "s"), ("cold s", ".1f"), ("Inductor's", ".1f")]
     columns += [("MiB", ".0f"), ("Inductor's", ".0f"), ("TB/s", ".2f")]
     table = Table("workload", columns, label_width=25)
-    for label, ours, peer, peers in standings(rows):
-        speed = ours["us"], peers.get("eager", {}).get("us"), peer["us"], peer["contender"], peer["us"] / ours["us"]
+    for standing in standings(rows):
+        label, ours, peer, peers = standing
+        speed = ours["us"], peers.get("eager", {}).get("us"), peer["us"], peer["contender"], standing.ratio
         costs = [row.get(figure) for figure in ("compile_s", "extra_mb") for row in (ours, peers.get("inductor", {}))]
         bandwidth = ours["weight_bytes"] / ours["us"] / 1e6 if "decode" in label and ours["weight_bytes"] else None
         table.line(label, *speed, error_text(ours), *costs, bandwidth)
@@ -181,7 +186,7 @@ def print_standings(rows: list[Row]) -> None:
 def print_means(rows: list[Row]) -> None:
     if not (found := standings(rows)):
         return
-    ratios = {it.label: it.peer["us"] / it.ours["us"] for it in found}
+    ratios = {it.label: it.ratio for it in found}
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
     print(f"\n{len(found)} rows: geometric mean {mean:.2f}x the fastest peer, worst {ratios[worst]:.2f}x ({worst})")
     if starts := [it.ours["compile_s"] / it.peers["inductor"]["compile_s"] for it in found if "inductor" in it.peers]:
@@ -217,7 +222,7 @@ def main() -> int:
     names = dict.fromkeys(name for given in args.workloads for name in GROUPS.get(given, [given]))
     lineups = [lineup(name, args.contenders) for name in names]
     if not any(lineups):
-        parser.error("piecewise runs only on workloads with cuts and one size")
+        parser.error(f"{CAPTURED} runs only on workloads with cuts, and piecewise on those with cuts and one size")
     results = Results(args.json)
     args.memory = args.memory or 0.95 * torch.cuda.get_device_properties(0).total_memory / 2**30
     race(pack(lineups, args.memory), args, results)

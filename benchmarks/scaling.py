@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from benchmarks.harness import names_from
 from fxpasses.codegen.lower import decompositions
 from fxpasses.compiler.assembly import assemble
 from fxpasses.compiler.boundary import Boundary
@@ -187,7 +188,7 @@ def measure(name: str, size: int, repeats: int) -> tuple[Timing, Timing]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=50, help=f"of the smaller graph; the larger has {GROWTH}x that")
-    parser.add_argument("--only", type=lambda text: text.split(","), default=list(MODELS), help=", ".join(MODELS))
+    parser.add_argument("--only", type=names_from(MODELS), default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     print("| graph | nodes | seconds | nodes | seconds | growth |\n|---|---|---|---|---|---|")

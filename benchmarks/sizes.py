@@ -23,7 +23,7 @@ from benchmarks.contenders import ours
 from benchmarks.harness import DEVICE, WRONG, Results, Row, Table, make_parser, names_from, reserved_mib
 from benchmarks.wider_workloads import SERVED
 from benchmarks.workers import Failure, Pool, Worker, take_turns
-from benchmarks.workloads import MAX_LENGTH, Workload, bfloat16_decoder
+from benchmarks.workloads import Workload, bfloat16_decoder, decoder_inputs
 
 WIDTH = 1024
 STEPS = 30
@@ -56,13 +56,13 @@ class Model:
 MODELS = {
     "decoder": Model(
         lambda: bfloat16_decoder(256, SERVED),
-        lambda n: (torch.randint(SERVED["vocab"], (n,), device=DEVICE), torch.randint(MAX_LENGTH, (n,), device=DEVICE)),
+        lambda n: decoder_inputs(n, SERVED["vocab"]),
         "bench::attention",
         (2, 5, 9, 17, 33, 65, 100, 129, 193, 256),
     ),
     "blocks": Model(
         lambda: Blocks().bfloat16(),
-        lambda n: (torch.randn(n, WIDTH, dtype=torch.bfloat16, device=DEVICE),),
+        lambda n: (torch.randn(n, WIDTH, dtype=torch.bfloat16),),
         "bench::exchange",
         (3, 20, 70, 150, 300, 520, 1100, 2100, 3000, 4000),
     ),
@@ -80,7 +80,8 @@ class Subject:
         self.compiled = ours(Workload(self.model, tuple, (self.spec.cut,)))
 
     def inputs(self, size: int) -> tuple[Tensor, ...]:
-        inputs = self.spec.inputs(size)
+        with torch.device(DEVICE):
+            inputs = self.spec.inputs(size)
         for tensor in inputs if self.dynamic and size > 1 else ():
             torch._dynamo.mark_dynamic(tensor, 0)
         return inputs

@@ -20,7 +20,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,18 +33,17 @@ from benchmarks import families
 from benchmarks.attention_variants import VARIANTS, variant
 from benchmarks.families import FAMILIES
 from benchmarks.formats import FORMATS
-from benchmarks.harness import names_from
+from benchmarks.harness import add_jobs_option, names_from
 from fxpasses.cache.store import DiskStore
-from fxpasses.codegen.lower import decompositions
 from fxpasses.compiler.context import CompileContext
 from fxpasses.compiler.generation import PlanGenerator
+from fxpasses.compiler.pipeline import Compiler
 from fxpasses.devices import Binary, Source, Variant
 from fxpasses.devices.offline import CARDS, OfflineBackend
-from fxpasses.frontend import AtenGraph, trace
-from fxpasses.ops.cuts import resolve_cuts
+from fxpasses.frontend import AtenGraph
 from fxpasses.options import Options
 from fxpasses.partition import apply_partition_pass
-from fxpasses.passes import BEFORE_TRACING, ON_JOINT_GRAPH, run_passes, simplify
+from fxpasses.passes import simplify
 
 
 @dataclass(frozen=True)
@@ -201,38 +199,29 @@ class _Traced(Exception):
     """Ends the call before the model runs."""
 
 
-def _accept(*tensors: Tensor) -> None:
+def _ignore(*args: Any) -> None:
     pass
 
 
 def partitioned(name: str, mode: Mode, rows: int) -> list[Any]:
     """The split modules of the forward, and of the backward if it trains. No card has had a say in them yet."""
-    cuts, splits = resolve_cuts([]), []
+    compiler, splits = Compiler(Options(), observer=_ignore), []  # with an observer, the backward is traced at once
 
     def stop(*args: Any) -> Any:
         raise _Traced
 
     def keep(graph: AtenGraph) -> Callable[..., Any]:
-        simplify(graph.gm, cuts)
-        splits.append(apply_partition_pass(graph.gm, cuts))
+        simplify(graph.gm, compiler.cuts)
+        splits.append(apply_partition_pass(graph.gm, compiler.cuts))
         return stop
 
     def backend(gm: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        trace(
-            gm,
-            inputs,
-            cuts=cuts,
-            decompositions=decompositions(),
-            prepare=partial(run_passes, BEFORE_TRACING, cuts=cuts),
-            prepare_joint=partial(run_passes, ON_JOINT_GRAPH, cuts=cuts),
-            compile_graph=keep,
-            eager_backward=True,
-        )
+        compiler.trace(gm, inputs, keep)
         return stop
 
     step, tokens = (_attention_step if name in HEADS else _weights_step if name in WEIGHTS else _step)(name, mode, rows)
     torch.compiler.reset()
-    on_any_device = mock.patch.object(flex, "_validate_device", _accept)  # torch refuses the backward on the CPU
+    on_any_device = mock.patch.object(flex, "_validate_device", _ignore)  # torch refuses the backward on the CPU
     with torch.set_grad_enabled(mode.trains), on_any_device, contextlib.suppress(_Traced):
         torch.compile(step, backend=backend, fullgraph=True, dynamic=False)(tokens)
     if name in HEADS and any(partition.is_cut for split in splits for partition in split.plan.partitions):
@@ -318,7 +307,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.add_argument(f"--{flag}", type=names_from(known), default=known, help=", ".join(map(str, known)))
     parser.add_argument("--sample", type=int, metavar="N", help="run only N of the cases")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="processes")
+    add_jobs_option(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every case's outcome")
     args = parser.parse_args(argv)
     cases = [

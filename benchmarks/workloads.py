@@ -31,14 +31,7 @@ class Workload:
     unchecked: str = ""  # why a result that is not eager's may still be right
 
 
-@dataclass
-class Batch:
-    """Host state that a server changes between steps, which makes attention unsafe to capture."""
-
-    length: int = 200
-
-
-BATCH = Batch()
+LENGTH = 200  # of the cache's filled part. A server changes it between steps, which makes attention unsafe to capture.
 MAX_LENGTH = 256
 
 _library = torch.library.Library("bench", "DEF")
@@ -71,13 +64,13 @@ def _attention_kernel(q, k, v, cache, out, length, q_row, k_row, v_row,
 def _attention_cuda(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, out: Tensor) -> None:
     batch, heads, dim = q.shape
     _attention_kernel[batch, heads](
-        q, k, v, cache, out, BATCH.length, q.stride(0), k.stride(0), v.stride(0),
+        q, k, v, cache, out, LENGTH, q.stride(0), k.stride(0), v.stride(0),
         heads, k.shape[1], dim, MAX_LENGTH, num_warps=8,
     )  # fmt: skip
 
 
 def _attention_cpu(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, out: Tensor) -> None:
-    n, cache = BATCH.length, cache[: len(q)]
+    n, cache = LENGTH, cache[: len(q)]
     cache[:, :, 0, n], cache[:, :, 1, n] = k, v
     keys, values = cache[:, :, :, : n + 1].unbind(2)
     out.copy_(F.scaled_dot_product_attention(q[:, :, None], keys, values, enable_gqa=True)[:, :, 0])
@@ -154,10 +147,12 @@ def bfloat16_decoder(batch: int, shape: dict[str, int]) -> Decoder:
         return Decoder(batch, **shape).bfloat16()
 
 
-def decode(batch: int, shape: dict[str, int]) -> Workload:
-    def make_inputs() -> tuple[Tensor, ...]:
-        return torch.randint(shape["vocab"], (batch,)), torch.randint(MAX_LENGTH, (batch,))
+def decoder_inputs(batch: int, vocab: int) -> tuple[Tensor, ...]:
+    return torch.randint(vocab, (batch,)), torch.randint(MAX_LENGTH, (batch,))
 
+
+def decode(batch: int, shape: dict[str, int]) -> Workload:
+    make_inputs = partial(decoder_inputs, batch, shape["vocab"])
     return Workload(bfloat16_decoder(batch, shape), make_inputs, ("bench::attention",))
 
 
@@ -273,7 +268,7 @@ def timm_vit() -> Workload:
 
 def dynamic_batch(batch: int, vocab: int) -> tuple[Tensor, ...]:
     """A decoder's inputs, marked so that one compile serves every batch size."""
-    inputs = torch.randint(vocab, (batch,)), torch.randint(MAX_LENGTH, (batch,))
+    inputs = decoder_inputs(batch, vocab)
     for tensor in inputs:
         torch._dynamo.mark_dynamic(tensor, 0)
     return inputs
