@@ -71,6 +71,5 @@ def read_graphs(x: Any) -> tuple[DrawnGraph, ...]:
 
 
 def distinct_kernels(graphs: Sequence[DrawnGraph]) -> list[KernelInfo]:
-    """Each generated kernel once, in the order of first launch."""
-    launched = (step.kernel for graph in graphs for step in graph.steps if step.kernel)
-    return list({(kernel.name, kernel.source): kernel for kernel in launched}.values())
+    """Each generated kernel once, in the order of first launch. Its name ends in a hash of its code."""
+    return list({step.kernel.name: step.kernel for graph in graphs for step in graph.steps if step.kernel}.values())

@@ -20,7 +20,7 @@ _MAX_ROWS = 12  # of a list in a terminal; the JSON and the page have them all
 def summarize(graphs: Sequence[DrawnGraph]) -> dict[str, Any]:
     """Only dicts, lists, strings and numbers, and no key for a profile, warnings or passes that it lacks."""
     steps = [step for graph in graphs for step in graph.steps]
-    launches = Counter((step.kernel.name, step.kernel.source) for step in steps if step.kernel)
+    launches = Counter(step.kernel.name for step in steps if step.kernel)
     products = Counter(
         (product.product, product.template, tuple(product.parameters.items()), product.origin)
         for graph in graphs
@@ -35,7 +35,7 @@ def summarize(graphs: Sequence[DrawnGraph]) -> dict[str, Any]:
         "graphs": rows,
         "cuts": _cuts_by_reason(graphs),
         "kernels": [
-            {"name": k.name, "template": k.template, "ops": list(k.ops), "launches": launches[k.name, k.source]}
+            {"name": k.name, "template": k.template, "ops": list(k.ops), "launches": launches[k.name]}
             for k in distinct_kernels(graphs)
         ],
         "library_calls": dict(Counter(step.name for step in steps if not step.kernel).most_common()),
