@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 LONGEST_HELD_ROW = 1 << 14  # that one program holds whole
+LONGEST_HELD_COLUMN = 1024  # the same, in a tile of at least 8 columns
 # Of each element of a formula. With more, scaling a block's result or reordering the right operand costs what it saves.
 FEW_USES = 32
 

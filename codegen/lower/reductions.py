@@ -13,13 +13,12 @@ import torch
 from fxpasses.codegen.ir.index import Axis, Index, constant, coordinates, dense_strides, weighted_sum
 from fxpasses.codegen.ir.sizes import Size, hint, product
 from fxpasses.codegen.ir.steps import Store, View, loop_nest
-from fxpasses.codegen.ir.tiling import LONGEST_HELD_ROW
+from fxpasses.codegen.ir.tiling import LONGEST_HELD_COLUMN, LONGEST_HELD_ROW
 from fxpasses.codegen.ir.values import Scan, Value, apply, cast, const, identity, position, where, wide
 from fxpasses.codegen.lower.builder import Builder, ElementFormula
 from fxpasses.codegen.lower.rules import along, aten, number, prims, rule
 from fxpasses.compat.symbolic_sizes import floor_div
 
-_LONGEST_HELD_COLUMN = 1 << 11
 # Where a long row is sampled. The fractions are uneven, so that data with a period does not repeat at them.
 _SAMPLES, _SAMPLES_OUT_OF = (113, 331, 487, 743, 929), 1009
 _LONGEST_SCAN = 1 << 16  # one program walks each row, so the library is faster on a few very long ones
@@ -50,7 +49,7 @@ class _Rows:
     def are_long(self) -> bool:
         """Whether no program could hold one, so that each pass over them reads memory again."""
         is_a_run = any(self.x.strides[d] == 1 and self.x.sizes[d] != 1 for d in self.dims)
-        return hint(self.count) > (LONGEST_HELD_ROW if is_a_run else _LONGEST_HELD_COLUMN)
+        return hint(self.count) > (LONGEST_HELD_ROW if is_a_run else LONGEST_HELD_COLUMN)
 
     def kept(self, at: list[Index]) -> list[Index]:
         """An element of the result, whether or not that keeps the reduced dimensions, as a row of x."""

@@ -12,10 +12,10 @@ from fxpasses.codegen.ir.node import Rewriter, find
 from fxpasses.codegen.ir.program import ExpandedStep, readers_and_writers
 from fxpasses.codegen.ir.sizes import Size, ceil_div, hint, normal, power_of_two, quotient
 from fxpasses.codegen.ir.steps import Kernel, Store
+from fxpasses.codegen.ir.tiling import LONGEST_HELD_COLUMN
 from fxpasses.codegen.ir.values import TRUE, Apply, Below, Load, Reduce, Substitution, below, identity, masked, where
 from fxpasses.codegen.schedule.axes import reduces_columns, tidy
 from fxpasses.codegen.schedule.merging import MAX_NODES
-from fxpasses.codegen.schedule.tiles import HELD_COLUMN
 from fxpasses.executable.target import Target
 
 _LONG_ROW = 1 << 15  # one program takes longer over this than a second kernel does
@@ -86,7 +86,7 @@ def _ways(kernel: Kernel, target: Target) -> int:
     rows, length = hint(kernel.numel), hint(kernel.row.extent)
     if reduces_columns(kernel):
         programs, shortest, worth_it = -(-rows // 64), 64, length > _LONG_COLUMN and rows * length > 4 * _LONG_ROW
-        if length <= HELD_COLUMN and rows >= 8 * target.processors:
+        if length <= LONGEST_HELD_COLUMN and rows >= 8 * target.processors:
             return 1  # then a norm's passes and its result can be one kernel
     else:
         programs, shortest, worth_it = rows, 4096, length > _LONG_ROW

@@ -11,12 +11,11 @@ from fxpasses.codegen.ir.index import Axis, Index, digits_of
 from fxpasses.codegen.ir.node import find
 from fxpasses.codegen.ir.sizes import ceil_div, hint, power_of_two, product
 from fxpasses.codegen.ir.steps import Dim, Kernel, Tiled
-from fxpasses.codegen.ir.tiling import LONGEST_HELD_ROW
+from fxpasses.codegen.ir.tiling import LONGEST_HELD_COLUMN, LONGEST_HELD_ROW
 from fxpasses.codegen.ir.values import Apply, Reduce, Substitution
 from fxpasses.codegen.schedule.axes import product_axes, reduces_columns, unit_axes
 from fxpasses.executable.target import Target
 
-HELD_COLUMN = 1024  # the longest that one program holds whole, in a tile of at least 8 columns
 _MUCH_ARITHMETIC = 32  # operations
 _SYMBOLIC_AT_LEAST = 256  # of a row's length, so that one kernel serves all short rows
 
@@ -130,7 +129,7 @@ def _wants_whole_columns(kernel: Kernel) -> bool:
     units = set(unit_axes(kernel, [*kernel.loads, *kernel.stores]))
     across = [axis for axis in units if axis is not kernel.row and hint(axis.extent) >= 8]
     again = any(find(Reduce, [store.value]) and kernel.row in store.value.axes for store in kernel.stores)
-    is_held = type(kernel.row.extent) is int and 8 <= kernel.row.extent <= HELD_COLUMN
+    is_held = type(kernel.row.extent) is int and 8 <= kernel.row.extent <= LONGEST_HELD_COLUMN
     return is_held and bool(across) and (kernel.row in units or again)
 
 

@@ -202,6 +202,13 @@ def test_a_variance_in_one_pass_is_accurate(kernel_target, name):
     same([variance, mean], [x.double().var(0).float(), x.double().mean(0).float()], rtol=2e-5)
 
 
+@pytest.mark.parametrize("length", [1025, 1536, 2048, 4000])
+def test_a_variance_reads_once_what_no_program_can_hold(length):
+    (graph,) = fxpasses.explain(lambda x: x.var(1))(torch.empty(8, length, 256)).graphs
+    (code,) = graph.code.values()
+    assert sum(it.shape == (8, length, 256) for step in code.steps for it in step.reads) == 1
+
+
 def test_batch_norm_takes_two_passes_each_way():
     x = torch.empty(64, 64, 28, 28).contiguous(memory_format=torch.channels_last).requires_grad_()
     norm = nn.BatchNorm2d(64)
