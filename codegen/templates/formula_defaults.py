@@ -49,10 +49,9 @@ def _launch_rows(p: Problem) -> int:
 
 def _tile(p: Problem, target: Target) -> tuple[int, int, int]:
     own, uses = _sides(p)
-    # A tall tile of shuffled words would reach the matrix unit through shared memory.
-    is_long = _unpacks_cheaply(p) and not p.shuffled and p.batch * _launch_rows(p) > 2 * 64 * target.processors
-    is_tall = _unpacks_rows(p) or is_long
-    length = 256 if _unpacks_cheaply(p) and p.k % 256 == 0 else 128
+    is_large = _unpacks_cheaply(p) and not p.shuffled  # a large tile of shuffled words goes through shared memory
+    is_tall = _unpacks_rows(p) or (is_large and p.batch * _launch_rows(p) > 2 * 64 * target.processors)
+    length = 256 if is_large and p.k % 256 == 0 else 128
     return power_of_two(own, 16, 128 if is_tall else 64), power_of_two(uses, 16, 128), length
 
 
@@ -61,11 +60,14 @@ def _split(p: Problem, target: Target) -> int:
     programs = p.batch * -(-_launch_rows(p) // rows) * -(-uses // columns)
     waves = 2 if uses > 32 else 4 if p.bits > 8 else 8 if p.bits > 4 or uses > 16 else 16
     shortest = 512 if uses <= 16 else 1024  # or the partial sums would be as large as the weights
-    if _unpacks_cheaply(p):
+    enough = 256  # programs, past which K is cut at most eight ways
+    if p.shuffled:
+        waves, shortest, enough = 7 if uses <= 16 else 4, 256, 512
+    elif _unpacks_cheaply(p):
         waves, shortest = 3 if uses <= 16 else 2, 512
     elif _unpacks_rows(p):
         waves, shortest = 4, 512
-    most = max(min(waves * target.processors // programs, p.k // shortest, max(8, 256 // programs)), 1)
+    most = max(min(waves * target.processors // programs, p.k // shortest, max(8, enough // programs)), 1)
     return even_split(p, most, length)
 
 

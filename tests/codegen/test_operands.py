@@ -16,7 +16,7 @@ from benchmarks.formats import FORMATS, Format
 from fxpasses.codegen.ir.steps import Product
 from fxpasses.codegen.lower import decompositions
 from fxpasses.codegen.pipeline import lowered, tuned
-from fxpasses.codegen.templates import Selector
+from fxpasses.codegen.templates import Selector, formula_defaults
 from tests.codegen.attention.reference import assert_as_close, templates
 from tests.comparing import same
 
@@ -367,6 +367,24 @@ def test_tuning_fills_the_table(kernel_target, tmp_path, name):
     (product,) = explain(*inputs).products
     (entries,) = json.loads(path.read_text())["cards"].values()
     assert product.origin == "autotune" and "b_bits=4/32" in next(iter(entries))
+
+
+def test_shuffled_words_have_their_own_key_and_tile(monkeypatch):
+    keys, ranking = set(), formula_defaults.ranking
+    monkeypatch.setattr(formula_defaults, "ranking", lambda p, target: keys.add(p.key) or ranking(p, target))
+
+    def product(order):
+        def fn(x, words):
+            numbers = (words.unsqueeze(-1) >> torch.arange(0, 32, 4, dtype=torch.int32)) & 15
+            return x @ numbers.view(4096, 32, 4, 4, 8).permute(order).flatten(1).to(x.dtype).T
+
+        x, words = torch.empty(8, 4096).bfloat16(), torch.empty(4096, 512, dtype=torch.int32)
+        return fxpasses.explain(fn, options={"cache": False})(x, words).products[0]
+
+    plain, shuffled = product((0, 1, 2, 3, 4)), product((0, 1, 3, 2, 4))
+    assert {key.partition("b_bits=")[2] for key in keys} == {"4/32", "4/32s"}
+    assert (plain.parameters["block_k"], shuffled.parameters["block_k"]) == (256, 128)
+    assert shuffled.parameters["k_split"] > plain.parameters["k_split"]
 
 
 def assigned_in_turns(words, dtype):
