@@ -29,7 +29,7 @@ from fxpasses.executable.kernels import Binary
 from fxpasses.executable.text import executable_text
 from fxpasses.executable.verifier import verify_executable
 from fxpasses.frontend.graph_cache import GraphCache
-from fxpasses.frontend.tracing import AtenGraph, trace
+from fxpasses.frontend.tracing import AtenGraph, Compiled, trace
 from fxpasses.ops.cuts import resolve_cuts
 from fxpasses.options import Options
 from fxpasses.partition.facts import main_device
@@ -80,7 +80,7 @@ class Compiler:
         self,
         gm: fx.GraphModule,
         inputs: Sequence[Any],
-        compile_graph: Callable[[AtenGraph], CompiledGraph],
+        compile_graph: Callable[[AtenGraph], Compiled],
         cache: GraphCache | None = None,
     ) -> Callable[..., Any]:
         return trace(
