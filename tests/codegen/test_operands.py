@@ -382,7 +382,7 @@ def test_shuffled_words_have_their_own_key_and_tile(monkeypatch):
         return fxpasses.explain(fn, options={"cache": False})(x, words).products[0]
 
     plain, shuffled = product((0, 1, 2, 3, 4)), product((0, 1, 3, 2, 4))
-    assert {key.partition("b_bits=")[2] for key in keys} == {"4/32", "4/32s"}
+    assert {key.partition("b_bits=")[2].split()[0] for key in keys} == {"4/32", "4/32s"}
     assert (plain.parameters["block_k"], shuffled.parameters["block_k"]) == (256, 128)
     assert shuffled.parameters["k_split"] > plain.parameters["k_split"]
 
