@@ -188,6 +188,25 @@ def test_a_replacement_may_write_to_a_part_with_atens_ops():
     assert applied(rewrite(bump, replacement, (X,)), model, torch.randn(3, 8)) == (1, [])
 
 
+@pytest.mark.parametrize("again", [torch.t, lambda x: x], ids=["the view again", "then the base"])
+def test_a_write_through_a_transpose_leaves_its_base_as_it_lay(again):
+    def twice(x):
+        bump(x)
+        bump(x)
+
+    def add_one(x):
+        x.add_(1)
+
+    def model(x):
+        (y := x * 2).t()[1].add_(1)  # after this, tracing spells y as a transpose
+        bump(y.t())
+        bump(again(y))
+        return y
+
+    assert applied(rewrite(twice, bump_twice, (X,)), model, torch.randn(4, 4))[0] == (again is torch.t)
+    assert applied(rewrite(bump, add_one, (X,)), model, torch.randn(4, 4))[0] == 2
+
+
 def test_other_views_and_other_literals_do_not_match(either):
     rule = rewrite(lambda x: x[:, :4].sin() * 2 + x[:, 4:], lambda x: x[:, 4:].add(x[:, :4].sin(), alpha=2), (X,))
     x = torch.randn(3, 8)

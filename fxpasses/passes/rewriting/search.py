@@ -272,8 +272,10 @@ class _Walk:
         detached = {any(it.target is aten.detach.default for it in chain) for chain in (first + then, second)}
         if search.keeps_gradients and len(detached) > 1:
             raise _Mismatch(f"differs from the pattern in whether {name} is detached")
-        arranged = rearrangements(ours.seen, first, then), rearrangements(theirs.seen, second)
-        if not same_arrangement(*arranged) or (by_strides and not same_strides(ours.seen, theirs.seen)):
+        # A wrapped write gives all of the tensor that it took a view of, so those must agree as well.
+        tensors = [(ours.seen, theirs.seen), value((ours.node, theirs.node))]
+        agree = all(same_arrangement(rearrangements(a, first, then), rearrangements(b, second)) for a, b in tensors)
+        if not agree or (by_strides and not same_strides(ours.seen, theirs.seen)):
             raise _Mismatch(f"takes another view as {name} than the pattern does")
 
 
