@@ -55,9 +55,9 @@ class PassRunner:
             self._drop_key("its passes have changed since it began to be compiled")
         gm, infos = graph.gm, []
         table, named = sparing_named_ops(decompositions(), self.cuts), frozenset(self.cuts.overloads)
-        dialect, opaque = Dialect(table, True, False, named, restore_composites, is_compiled=True), self._opaque(gm)
+        dialect = Dialect(table, functional=True, kept=named, finish=restore_composites, is_compiled=True)
         versions: list[Version] = [("", self._runnable(gm))] if self.verify else []
-        writes = _writes(gm)
+        opaque, writes = self._opaque(gm), _writes(gm)
         for each in self.passes:
             before, random_state = outline(gm.graph) if self.verify else None, _random_state()
             with protected(self.cuts):  # as while the graph itself was traced

@@ -73,7 +73,8 @@ class Arguments:
 def _taking(seen: Tensor, whole: Tensor) -> Callable[[Tensor], Tensor]:
     """A function that takes this view again. Functionalization refuses most writes through `as_strided`."""
     order = [dim for step in seen.stride() for dim, own in enumerate(whole.stride()) if equal([step], [own])]
-    if order != sorted(order) == list(range(whole.dim())):
+    is_permutation = sorted(order) == list(range(whole.dim()))
+    if is_permutation and order != sorted(order):
         rest = _taking(seen, nodes.run_fake(Tensor.permute, (whole, order), {}))
         return lambda base: rest(base.permute(order))
     start = seen.storage_offset() - whole.storage_offset()  # nothing guards where the base itself starts

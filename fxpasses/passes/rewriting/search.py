@@ -182,8 +182,9 @@ class Search:
             return None if _same_constant(ours, theirs) else "holds other values than the pattern's constant"
         if theirs not in self.eligible:
             return "came of an earlier match"
-        kinds = {(x.dtype, x.device) for x in value([ours, theirs]) if isinstance(x, Tensor)}
-        if self.inputs is not None and len(kinds) > 1:
+        if self.inputs is None:
+            return None
+        if len({(x.dtype, x.device) for x in value([ours, theirs]) if isinstance(x, Tensor)}) > 1:
             return f"gives {described(value(theirs))}, where the pattern gives {described(value(ours))}"
         return None
 

@@ -110,15 +110,12 @@ def _keep_strides(node: fx.Node, target: Any, before: Any, mode: FakeTensorMode)
             continue
         build = NodeBuilder(node, mode=mode)
         if is_dense(old):
-            node.replace_input_with(
-                argument, laid_out_as(build, argument, nodes.run_fake(old.to, (new.dtype,), {}), False)
-            )
+            copy = laid_out_as(build, argument, nodes.run_fake(old.to, (new.dtype,), {}), must_copy=False)
         elif target in nodes.RESHAPES:
-            node.replace_input_with(
-                argument, build.call(nodes.aten.clone.default, argument, memory_format=torch.contiguous_format)
-            )
+            copy = build.call(nodes.aten.clone.default, argument, memory_format=torch.contiguous_format)
         else:
             raise ValueError(f"it counts on the strides {old.stride()}, and its argument now has {new.stride()}")
+        node.replace_input_with(argument, copy)
 
 
 def _settle(node: fx.Node, dialect: Dialect, mode: FakeTensorMode) -> None:
