@@ -46,6 +46,7 @@ def main() -> None:
     args = parser.parse_args()
 
     if args.random_weights:
+        torch.manual_seed(0)
         config = LlamaConfig(vocab_size=256, hidden_size=512, intermediate_size=1536, num_hidden_layers=2)
         tokenizer, model = None, AutoModelForCausalLM.from_config(config)
         prompt = torch.tensor([list(args.prompt.encode())])

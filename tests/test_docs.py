@@ -8,6 +8,7 @@ from tests.processes import ROOT, run_python
 
 PYTHON_BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 OUTPUT_BLOCK = re.compile(r"^```\n\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)  # right after a block of code
+SEED = '__import__("torch").manual_seed(0)'  # takes the line of the page's title, and leaves the imports to the page
 
 
 def script_of(page):
@@ -26,7 +27,7 @@ PAGES = [page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_page_runs(page, tmp_path):
     script = tmp_path / "page.py"  # a file, because Triton and the diagrams read source lines
-    script.write_text(script_of(page), encoding="utf-8")
+    script.write_text(SEED + script_of(page), encoding="utf-8")
     printed = run_python(script, cwd=tmp_path)
     for shown in OUTPUT_BLOCK.findall(page.read_text(encoding="utf-8")):
         assert shown in printed

@@ -42,6 +42,7 @@ def model(x):
     return torch.ops.mylib.attention(x.sin() + 1).cos() * 2
 
 
+torch.manual_seed(0)
 x, options = torch.randn(4, 8), {"split_ops": ["mylib::attention"]}
 assert "fxpasses" not in sys.modules  # the entry point must find the backend
 torch.testing.assert_close(torch.compile(model, backend="fxpasses", options=options)(x), model(x))

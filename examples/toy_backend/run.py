@@ -36,6 +36,7 @@ def main(name: str = "toy") -> None:
     fxpasses.register_device("privateuse1", backend)
     device = toy_device.install(name)
 
+    torch.manual_seed(0)
     model, x = Model(), torch.randn(8, 16)
     expected = model(x)
     model, x = model.to(device), x.to(device)

@@ -21,6 +21,7 @@ def main(path: Path) -> None:
     fxpasses.register_device("privateuse1", backend)
     device = toy_device.install("toy")
 
+    torch.manual_seed(0)
     model, x = Model(), torch.randn(8, 16)
     expected = model(x)
     model, x = model.to(device), x.to(device)

@@ -182,6 +182,7 @@ def test_two_processes_lose_none_of_each_others_entries(tmp_path):
 TUNE = """
 import json, sys, torch, fxpasses
 
+torch.manual_seed(0)
 device, path = sys.argv[1:]
 options = {"interpret": device == "cpu", "autotune": True, "lookup_table": path, "cache": False}
 explain = fxpasses.explain(lambda a, b, c: (a @ b).tanh() @ c, options=options)

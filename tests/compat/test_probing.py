@@ -56,6 +56,7 @@ with warnings.catch_warnings(record=True) as caught:
     def fn(x):
         return mix(x.sin()[1:].t()).sort().values + 1
 
+    torch.manual_seed(0)
     fast = torch.compile(fn, backend="fxpasses", options={"interpret": True, "split_ops": MIX})
     check(fast, fn, lambda step: (torch.randn(4, 5),))
 assert fxpasses.stats().replays

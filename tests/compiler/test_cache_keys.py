@@ -229,6 +229,7 @@ def compile_and_check(width, device="cpu"):
     def fn(x, weight):
         return (x @ weight).sort()[0].softmax(-1).cumsum(0).square()
 
+    torch.manual_seed(0)
     x, weight = torch.randn(4, 32, device=device), torch.randn(32, width, device=device, requires_grad=True)
     options = {"interpret": device == "cpu", "split_ops": ["aten::sort"]}
     results = torch.compile(fn, backend="fxpasses", options=options, dynamic=False)(x, weight), fn(x, weight)

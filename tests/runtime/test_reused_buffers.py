@@ -56,6 +56,7 @@ FIRST_COMPILATION = f"""
 import torch, fxpasses
 from tests.runtime.test_reused_buffers import two_call_sites as fn
 
+torch.manual_seed(0)
 x, y = torch.randn(4, 6), torch.randn(4, 6)
 torch.testing.assert_close(torch.compile(fn, backend="fxpasses", options={{"split_ops": {CUTS}}})(x, y), fn(x, y))
 """

@@ -23,6 +23,7 @@ from tests.standalone.support import as_of_another_release, compiled_decoder, me
 
 @pytest.fixture(scope="module")
 def saved():
+    torch.manual_seed(0)  # this runs before the tests are seeded
     fxpasses.save(compiled_decoder(Target("interpret"))[0], file := io.BytesIO())
     return file.getvalue()
 

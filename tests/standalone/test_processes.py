@@ -71,6 +71,7 @@ def resnet():
 
 @torch.no_grad()
 def build(name, path, **settings):
+    torch.manual_seed(0)  # a new process has no seed
     model, calls, shapes, cuts = globals()[name]()
     options = {"split_ops": cuts, "interpret": not settings, "templates": ["tiled"] if cuts else None}
     fxpasses.save(fxpasses.compile(model, calls[0], dynamic_shapes=shapes, options=options, **settings), f"{path}.fxp")
