@@ -13,6 +13,7 @@ from fxpasses import devices
 from fxpasses.devices.ptx import unmerged
 from tests.codegen.attention.reference import assert_as_close, templates
 from tests.comparing import EXACT, same
+from tests.conftest import Target
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 TEMPLATES = ["matvec", "tiled", "decompose_k", "aten"]
@@ -81,6 +82,17 @@ def test_integer_products_are_exact(kernel_target, template, m, n, k):
     assert template == "aten" or len(kernel_target.explain(fn, options=options)(a, b).kernels) == 1 + (
         template != "tiled"
     )
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="needs a torch whose _int_mm takes uint8")
+def test_an_unsigned_integer_product_is_a_library_call():
+    def fn(a, b):
+        return torch._int_mm(a, b.T) + 1
+
+    target = Target("interpret")
+    a, b = torch.randint(256, (17, 200), dtype=torch.uint8), torch.randint(-128, 128, (72, 200), dtype=torch.int8)
+    same(target.compile(fn)(a, b), fn(a, b), **EXACT)
+    assert target.explain(fn)(a, b).library_calls == ["aten::_int_mm.default"]
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -154,10 +166,12 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_torchao(kernel_target, name):
+def test_torchao(kernel_target, name, monkeypatch):
     quantization = pytest.importorskip("torchao.quantization")
     if kernel_target.device == "cpu" and name in list(CONFIGS)[-3:]:
         pytest.skip("torchao has this form only on a GPU")
+    if kernel_target.device == "cpu":  # or some processors get unsigned activations, which no GPU does
+        monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: False)
     model = nn.Sequential(nn.Linear(256, 128), nn.GELU(), nn.Linear(128, 64, bias=False))
     model = model.to(kernel_target.device, torch.bfloat16).requires_grad_(False)
     quantization.quantize_(model, CONFIGS[name](quantization))
